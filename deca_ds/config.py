@@ -1,0 +1,139 @@
+"""The optimizer's settings: one model behind DeepSpeed's JSON, the command line and the Python API."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from deca_ds.errors import ConfigError
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+Compression = Literal["none", "int8", "int4"]
+Signal = Literal["gradient", "paper", "none"]
+GraphName = Literal[
+    "ring", "complete", "torus", "star", "bipartite", "erdos-renyi", "exponential", "one-peer-exponential"
+]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "signal": "paper",
+        "closing_average": False,
+        "fit_schedule": False,
+        "inner_steps": 48,
+        "layers_per_block": 2,
+    },
+    "wan": {"compression": "int4", "closing_compression": "int4", "gossip_every": 24},
+}
+
+
+class Settings(BaseModel):
+    """Base of every group of settings: immutable, and refusing what it does not know."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, turning every fault into one readable `ConfigError`."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            faults = dict.fromkeys(cls._describe(fault) for fault in error.errors())
+            raise ConfigError("; ".join(faults)) from None
+
+    @classmethod
+    def _describe(cls, fault: Mapping[str, Any]) -> str:
+        name = ".".join(str(part) for part in fault["loc"])
+        if fault["type"] == "extra_forbidden":
+            close = get_close_matches(name, list(cls.model_fields), n=1)
+            hint = f"did you mean '{close[0]}'?" if close else f"known: {', '.join(cls.model_fields)}"
+            return f"unknown setting '{name}' ({hint})"
+        if fault["type"] == "missing":
+            return f"setting '{name}' is required"
+        if fault["type"] == "value_error":
+            return str(fault["ctx"]["error"])
+        return f"setting '{name}' = {fault['input']!r}: {fault['msg']}"
+
+
+class OwnGraph(Settings):
+    """A graph given by the user: undirected `edges`, or a doubly stochastic `matrix`."""
+
+    edges: list[tuple[int, int]] | None = None
+    matrix: list[list[float]] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.edges is None) == (self.matrix is None):
+            raise ValueError("a topology of your own needs exactly one of 'edges' and 'matrix'")
+        return self
+
+
+class DecaConfig(Settings):
+    """Settings of the DECA optimizer. A value given beside a preset overrides the preset's."""
+
+    preset: Literal["default", "paper", "wan"] = Field(
+        "default", description="`paper` is the published rule; `wan` saves traffic on slow links."
+    )
+    lr: float = Field(5e-5, ge=0, description="Peak learning rate.")
+    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Decay of Adam's two moments.")
+    eps: float = Field(1e-8, gt=0, description="Added to Adam's denominator.")
+    weight_decay: float = Field(0.0, ge=0, description="Decoupled weight decay, on the active block.")
+    max_grad_norm: float = Field(
+        0.0, ge=0, description="Clip each client's gradient of the active block to this norm; 0 is off."
+    )
+    signal: Signal = Field(
+        "gradient", description="Consensus signal fed to the moments: in gradient units, as published, or none."
+    )
+    consensus_betas: tuple[Beta, Beta] = Field(
+        (0.9, 0.999), description="Share of each moment kept when the consensus signal is mixed in."
+    )
+
+    total_steps: Count | None = Field(None, description="Length of the run, to which the schedule is fitted.")
+    inner_steps: Count | None = Field(
+        None, description="Steps spent on a block at each visit. Unset: near 48, fitted to the run's length."
+    )
+    fit_schedule: bool = Field(
+        True, description="Let every block follow the whole learning-rate schedule over its own steps."
+    )
+    layers_per_block: Count | None = Field(
+        None, description="Layers in a block. Unset: 2, fewer on a small device, more in a very short run."
+    )
+    max_block_size: Count | None = Field(
+        None, description="Most elements in a block; larger ones are split. Unset: fitted to the device."
+    )
+    blocks: list[list[str]] | None = Field(
+        None, description="Your own blocks, in order: for each, names or glob patterns of modules or parameters."
+    )
+
+    topology: GraphName | OwnGraph = Field("ring", description="Who gossips with whom.")
+    gossip_every: Count = Field(1, description="Gossip at every k-th inner step.")
+    compression: Compression = Field("none", description="Coding of gossip messages.")
+    closing_average: bool = Field(True, description="Average a block over all clients when its visit ends.")
+    closing_compression: Compression = Field("none", description="Coding of the closing average.")
+    overlap: bool = Field(
+        False, description="Let `step()` return while gossip is in flight. `fast_step` turns this on."
+    )
+    client_weight: float = Field(1.0, gt=0, description="How much this client counts beside the others.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seed of random graphs and random rounding.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            return PRESETS.get(str(values.get("preset")), {}) | values
+        return values
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.compressed and not self.closing_average:
+            raise ValueError(
+                "compression codes differences from a start that all clients share, which needs "
+                "'closing_average'; turn that on (preset 'paper' turns it off), or drop the compression"
+            )
+        return self
+
+    @property
+    def compressed(self) -> bool:
+        return self.compression != "none" or self.closing_compression != "none"

@@ -1,0 +1,25 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+
+class DecaError(Exception):
+    """The command line prints these as one message, with no traceback."""
+
+
+class ConfigError(DecaError, ValueError):
+    """A setting is unknown, out of range, or cannot be honoured."""
+
+
+class DataError(DecaError, ValueError):
+    """A data file is missing, unreadable or ambiguous."""
+
+
+class DisagreementError(DecaError):
+    """Clients differ in something that they must share."""
+
+
+class LinkError(DecaError):
+    """A neighbour is gone, silent, or out of step."""
+
+
+class CheckpointError(DecaError):
+    """A checkpoint cannot be written, or does not fit this run."""

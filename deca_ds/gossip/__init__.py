@@ -1,0 +1,1 @@
+"""What clients exchange: mixing, the closing average and compression."""

@@ -1,0 +1,1 @@
+"""DECA inside DeepSpeed, transformers and accelerate."""

@@ -1,0 +1,1 @@
+"""Which rank of a client holds which slice of a block."""

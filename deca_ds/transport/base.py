@@ -1,0 +1,58 @@
+"""The contract between gossip and whatever carries its bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Peer(NamedTuple):
+    """One rank: its client, and its place among that client's ranks."""
+
+    client: int
+    shard: int
+
+
+class Stamp(NamedTuple):
+    """Says what a message is. The receiver refuses one whose stamp is not the stamp it expects."""
+
+    epoch: int  # of the membership
+    block: int
+    step: int
+    phase: int  # gossip, or a direction of the closing average
+
+
+class Pending(Protocol):
+    def wait(self) -> None:
+        """Return once later work on this thread or stream sees the result; raise what went wrong."""
+
+
+class Transport(ABC):
+    """Moves contiguous 1-D tensors between ranks of different clients, in order between each pair."""
+
+    me: Peer
+    #: Number of ranks of each client.
+    shards: tuple[int, ...]
+    #: Bytes that `post` has sent from this rank, stamps included.
+    sent_bytes: int
+
+    @abstractmethod
+    def gather(self, value: Any) -> dict[Peer, Any]:
+        """Share a small JSON value among all ranks of all clients. For start-up, saving and scores only."""
+
+    @abstractmethod
+    def connect(self, peers: Iterable[Peer]) -> None:
+        """Open links. Every rank calls this at the same point, and each of its `peers` lists it in turn."""
+
+    @abstractmethod
+    def post(self, stamp: Stamp, sends: Mapping[Peer, Tensor], receives: Mapping[Peer, Tensor]) -> Pending:
+        """Start the transfers and return. The tensors belong to the transport until `wait` returns."""
+
+    @abstractmethod
+    def background(self, job: Callable[[], None]) -> Pending:
+        """Run `job`, which posts and waits, beside the caller's compute. One job at a time."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the links."""
