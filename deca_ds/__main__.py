@@ -1,0 +1,3 @@
+from deca_ds.cli.main import main
+
+raise SystemExit(main())

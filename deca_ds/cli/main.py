@@ -1,0 +1,91 @@
+"""The `deca-ds` command.
+
+Each command is one module of this package, listed in `COMMANDS`, with two functions:
+
+    def add_arguments(parser: ArgumentParser) -> None
+    def run(args: Namespace) -> int | None     # the exit code; `args.local_rank` is the launcher's, or None
+
+Only the chosen command is imported. It imports torch and the like inside `run`, so that `--help` is quick.
+"""
+
+import logging
+import os
+import sys
+import time
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+
+from deca_ds.errors import ConfigError, DecaError
+
+COMMANDS = {
+    "train": "Fine-tune a model on several clients.",
+    "preview": "Show examples exactly as they are trained.",
+    "run": "Run your own training script with DECA, unedited.",
+    "selftest": "Check the devices and the links between clients.",
+}
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_GRACE_SECONDS = 5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    _log_to_stderr()
+    try:
+        name = next((word for word in argv if word in COMMANDS), None)
+        parser = ArgumentParser(
+            prog="deca-ds", description="Serverless full-parameter fine-tuning.", allow_abbrev=False
+        )
+        parser.add_argument("--local_rank", type=int, metavar="N", help="Added by the deepspeed launcher.")
+        commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+        parsers = {
+            command: commands.add_parser(command, help=summary, description=summary, allow_abbrev=False)
+            for command, summary in COMMANDS.items()
+        }
+        if name is not None:
+            import_module(f"deca_ds.cli.{name}").add_arguments(parsers[name])
+        args, unknown = parser.parse_known_args(argv)
+        if unknown:
+            raise ConfigError(_describe_unknown(unknown[0], parsers[args.command]))
+        return import_module(f"deca_ds.cli.{args.command}").run(args) or 0
+    except DecaError as error:
+        _let_first_rank_speak()
+        print(f"deca-ds: error: {error}", file=sys.stderr, flush=True)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _describe_unknown(word: str, parser: ArgumentParser) -> str:
+    flag = word.partition("=")[0]
+    close = get_close_matches(flag, list(parser._option_string_actions), n=1)
+    hint = f"did you mean '{close[0]}'?" if close else f"see `{parser.prog} --help`"
+    return f"unknown argument '{flag}' ({hint})"
+
+
+def _let_first_rank_speak() -> None:
+    """Most errors strike every rank, and a launcher ends the others once the host's first rank has exited.
+
+    So the others wait, and only an error of their own survives to be printed.
+    """
+    rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), "0")
+    if rank != "0":
+        time.sleep(_GRACE_SECONDS)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("deca_ds")
+    if not logger.handlers:
+        logger.addHandler(_CurrentStderr())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks `sys.stderr` up each time, since a progress bar replaces it in order to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        sys.stderr.write(f"{prefix}{self.format(record)}\n")
+        sys.stderr.flush()
