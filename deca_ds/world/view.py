@@ -1,0 +1,66 @@
+"""The run as one rank sees it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deca_ds.errors import DecaError, LinkError
+from deca_ds.transport import messages
+from deca_ds.transport.base import Peer, Transport
+from deca_ds.transport.in_process import Hub, InProcessTransport
+
+
+class World:
+    def __init__(self, transport: Transport, device: torch.device) -> None:
+        self.transport = transport
+        self.device = device
+        self.client, self.shard = transport.me
+        self.clients = len(transport.shards)
+        #: Ranks in this client. `transport.shards` has every client's.
+        self.shards = transport.shards[self.client]
+        self.is_leader = transport.me == Peer(0, 0)
+        self.closed = False
+
+    def gather(self, value: Any) -> dict[Peer, Any]:
+        """Share a JSON value of up to 8 MiB among all ranks of all clients."""
+        return self.transport.gather(value)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise a `DecaError` of any rank on all of them. The block may itself gather."""
+        try:
+            yield
+        except DecaError as error:
+            # After a broken link there may be nobody to tell; the others learn of it when this rank leaves.
+            if isinstance(error, LinkError) or messages.is_shared(error):
+                raise
+            try:
+                self.gather(messages.fault(error))
+            except LinkError:
+                raise error from None
+        self.gather(None)
+
+    def own_path(self, path: str | Path) -> Path:
+        """Where this client writes what a script meant for `path`, so that no client overwrites another."""
+        path, folder = Path(path), f"client-{self.client}"
+        return path if self.client == 0 or folder in path.parts else path / folder
+
+    def close(self) -> None:
+        """Leave the run. A rank that still waits for this one gets a `LinkError`."""
+        if not self.closed:
+            self.closed = True
+            self.transport.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "World":
+        return self
+
+
+def local_worlds(
+    clients: int, device: torch.device | str = "cpu", timeout: float = messages.DEFAULT_TIMEOUT
+) -> list[World]:
+    """One world per client, each for a thread of this process, which must `close` it however it ends."""
+    hub = Hub(clients, timeout)
+    return [World(InProcessTransport(hub, client), torch.device(device)) for client in range(clients)]
