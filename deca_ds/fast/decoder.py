@@ -1,0 +1,124 @@
+"""One forward pass of the fast step: frozen prefix, trained part, head."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from deca_ds.fast.batch import FILLER, IGNORED, Example
+from deca_ds.fast.cache import Entry, PrefixCache
+from deca_ds.fast.families import Family
+from deca_ds.fast.head import token_losses
+from deca_ds.fast.layers import Context, leaf
+from deca_ds.fast.stream import Stream, upload
+from deca_ds.watch import watch
+
+
+class Pass:
+    """Stage 0 is the embedding, stage i the i-th layer, and the last stage the final norm and the head."""
+
+    def __init__(
+        self, model: Any, family: Family, examples: Sequence[Example], device: torch.device, share: bool
+    ) -> None:
+        self.model, self.family, self.examples = model, family, examples
+        self.device, self.share = device, share
+        self.stack = list(getattr(model.base_model, family.stack))
+
+    def losses(
+        self, start: int, frozen: int, active: int, entries: Sequence[Entry | None], cache: PrefixCache | None
+    ) -> Tensor:
+        """The loss of each prediction, example by example.
+
+        Stages from `start` on are called, those below `frozen` without gradients. `active` is the first
+        that reads a parameter under gossip. An example with an entry joins at that entry's depth.
+        """
+        self._active = active
+        hidden = self.model.base_model(via=lambda _: self._body(start, frozen, entries, cache))
+        targets = np.concatenate([example.targets for example in self.examples])
+        targets = upload(targets[targets != IGNORED], self.device)
+        return self.model.get_output_embeddings()(hidden, via=partial(token_losses, targets=targets))
+
+    def _body(
+        self, start: int, frozen: int, entries: Sequence[Entry | None], cache: PrefixCache | None
+    ) -> Tensor:
+        stream = Stream(self.examples, self.device, self.share)
+        hidden = None
+        if frozen:
+            with torch.no_grad():
+                states = self._prefix(start, frozen, entries)
+                hidden = stream.collect(states)
+            for example, entry, state in zip(self.examples, entries, states, strict=True):
+                if cache is not None and (entry is None or entry.depth < frozen):
+                    cache.put(example, frozen, state)
+            del states, state
+        rows = zip(stream.rows, self.examples, strict=True)
+        wanted = upload(np.concatenate([at[example.targets != IGNORED] for at, example in rows]), self.device)
+        hidden = self._run(range(frozen, len(self.stack) + 1), stream, hidden, wanted)
+        self._settle(len(self.stack) + 1)
+        return leaf(getattr(self.model.base_model, self.family.norm), hidden)
+
+    def _prefix(self, start: int, stop: int, entries: Sequence[Entry | None]) -> list[Tensor]:
+        """Each example's state after the stages below `stop`."""
+        depths = [entry.depth if entry else 0 for entry in entries]
+        states = {index: entry.state for index, entry in enumerate(entries) if entry}
+        if start < min(depths):
+            idle = Stream([FILLER], self.device, False)
+            self._run(range(start, min(depths)), idle, torch.zeros_like(states[0][:1]))
+        joins = sorted({*depths, stop})
+        for low, high in pairwise(joins):
+            members = [index for index, depth in enumerate(depths) if depth <= low]
+            stream = Stream([self.examples[index] for index in members], self.device, self.share)
+            hidden = stream.collect([states[index] for index in members]) if low else None
+            states.update(
+                zip(members, stream.spread(self._run(range(low, high), stream, hidden)), strict=True)
+            )
+        return [states[index] for index in range(len(entries))]
+
+    def _run(
+        self, stages: range, stream: Stream, hidden: Tensor | None, wanted: Tensor | None = None
+    ) -> Tensor:
+        if stages.start == 0:
+            hidden, stages = self._embed(stream), stages[1:]
+        assert hidden is not None
+        context = Context(stream, self._angles(stream, hidden))
+        for stage in stages:
+            self._settle(stage)
+            if stage == len(self.stack):
+                context = context._replace(wanted=wanted)
+            hidden = self.stack[stage - 1](hidden, via=partial(self._layer, context=context))
+        return hidden
+
+    def _layer(self, layer: Any, hidden: Tensor, context: Context) -> Tensor:
+        if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+            # Never reentrant: that form needs an input with a gradient, which the first active layer lacks.
+            return checkpoint(partial(self.family.layer, layer, context=context), hidden, use_reentrant=False)
+        return self.family.layer(layer, hidden, context)
+
+    def _embed(self, stream: Stream) -> Tensor:
+        self._settle(0)
+        base = self.model.base_model
+        hidden = base.get_input_embeddings()(stream.ids)
+        if self.family.position_embedding:
+            hidden = hidden + getattr(base, self.family.position_embedding)(stream.positions)
+        return (
+            getattr(base, self.family.embedding_dropout)(hidden) if self.family.embedding_dropout else hidden
+        )
+
+    def _angles(self, stream: Stream, like: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self.family.position_embedding:
+            return None
+        # Not through __call__: ranks differ in how often they get here, and ZeRO-3 records every call.
+        cos, sin = (
+            x[0, :, None] for x in self.model.base_model.rotary_emb.forward(like, stream.positions[None])
+        )
+        first, second = sin.chunk(2, dim=-1)
+        return cos, torch.cat([-first, second], dim=-1)
+
+    def _settle(self, stage: int) -> None:
+        if stage >= self._active:
+            watch(self.model).settle()

@@ -1,0 +1,76 @@
+"""Which models the fast step reproduces exactly, and where their parts are."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from deca_ds.fast import layers
+
+
+class Family(NamedTuple):
+    """The last four fields name attributes of the base model."""
+
+    layer: Callable[[Any, Tensor, layers.Context], Tensor]
+    stack: str = "layers"
+    norm: str = "norm"
+    position_embedding: str | None = None
+    embedding_dropout: str | None = None
+
+
+#: By the class whose `forward` the model runs.
+FAMILIES = {
+    "LlamaForCausalLM": Family(layers.llama),
+    "MistralForCausalLM": Family(layers.llama),
+    "Qwen2ForCausalLM": Family(layers.llama),
+    "Qwen3ForCausalLM": Family(layers.llama),
+    "GemmaForCausalLM": Family(layers.llama),
+    "PhiForCausalLM": Family(layers.phi, norm="final_layernorm", embedding_dropout="embed_dropout"),
+    "GPT2LMHeadModel": Family(layers.gpt2, "h", "ln_f", "wpe", "drop"),
+    "GPTNeoXForCausalLM": Family(layers.neox, norm="final_layer_norm", embedding_dropout="emb_dropout"),
+}
+
+
+def family_of(model: nn.Module) -> Family | None:
+    forward = inspect.unwrap(type(model).forward)
+    return FAMILIES.get(forward.__qualname__.partition(".")[0]) if _is_stock(model) else None
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the fast step would not give this model's own result; None if it would."""
+    family = family_of(model)
+    if family is None:
+        return f"{type(model).__name__} is not one of {', '.join(FAMILIES)}"
+    config, base = model.config, model.base_model
+    rope = getattr(getattr(base, "rotary_emb", None), "rope_type", "")
+    if "dynamic" in rope or rope == "longrope":
+        return f"its '{rope}' rotary positions depend on the longest example of the batch"
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    if "_loss_function" in vars(model):
+        return "it has a loss function of its own"
+    if type(model.get_output_embeddings()).forward is not nn.Linear.forward:
+        return "its output head is not a plain linear layer"
+    if len(getattr(base, family.stack)) != config.num_hidden_layers:
+        return "its config counts another number of layers than it has"
+    for module in containers(model, family):
+        if not _is_stock(module):
+            return f"{type(module).__name__} is not transformers' own code"
+    for name, module in model.named_modules():
+        if name and "forward" in vars(module):
+            return f"the forward method of {name} has been replaced"
+    return None
+
+
+def containers(model: Any, family: Family) -> list[nn.Module]:
+    """The modules whose code the fast step replaces: the base model, its layers, their attention and MLP."""
+    stack = getattr(model.base_model, family.stack)
+    # torch's checkpoint wrapper hands its arguments on to the layer inside.
+    inner = [getattr(layer, "_checkpoint_wrapped_module", layer) for layer in stack]
+    parts = [part for layer in inner for part in layer.children() if any(part.children())]
+    return [model.base_model, *inner, *parts]
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return inspect.unwrap(type(module).forward).__module__.startswith("transformers.models.")

@@ -1,0 +1,121 @@
+"""The decoder layers of the supported families, over the rows of a stream."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from deca_ds.fast import detour, ops
+from deca_ds.fast.stream import Stream
+
+
+class Context(NamedTuple):
+    stream: Stream
+    #: Cosine and signed sine of each row, if the model has rotary positions.
+    angles: tuple[Tensor, Tensor] | None
+    #: The only rows whose output is needed; None for all.
+    wanted: Tensor | None = None
+
+    def keep(self, x: Tensor) -> Tensor:
+        return x if self.wanted is None else x.index_select(0, self.wanted)
+
+    def attend(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None
+    ) -> Tensor:
+        if self.angles is not None:
+            q, k = ops.rotate(q, *self.angles), ops.rotate(k, *self.angles)
+        output = self.stream.attend(q, k, v, module.scaling, window, dropout if module.training else 0.0)
+        return self.keep(output.flatten(1))
+
+
+def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    return ops.RMSNorm.apply(x, module.weight, 0.0, module.variance_epsilon)
+
+
+#: Leaner forms of leaf modules, by class name. Any other leaf, such as an adapter, runs as it is.
+LEAVES = {
+    "Linear": lambda module, x: ops.Linear.apply(*ops.autocast(x, module.weight, module.bias), False),
+    "Conv1D": lambda module, x: ops.Linear.apply(*ops.autocast(x, module.weight, module.bias), True),
+    "GemmaRMSNorm": lambda module, x: ops.RMSNorm.apply(x, module.weight, 1.0, module.eps),
+    **dict.fromkeys(("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"), _rms_norm),
+}
+
+
+def leaf(module: nn.Module, x: Tensor) -> Tensor:
+    lean = LEAVES.get(type(module).__name__)
+    return module(x, via=lean) if lean and detour.is_installed(module) else module(x)
+
+
+def llama(layer: Any, x: Tensor, context: Context) -> Tensor:
+    attended = layer.self_attn(leaf(layer.input_layernorm, x), via=partial(_llama_attention, context=context))
+    x = context.keep(x) + attended
+    return x + layer.mlp(leaf(layer.post_attention_layernorm, x), via=_gated_mlp)
+
+
+def _llama_attention(module: Any, x: Tensor, context: Context) -> Tensor:
+    q, k, v = _separate_heads(module, x)
+    if hasattr(module, "q_norm"):
+        q, k = leaf(module.q_norm, q), leaf(module.k_norm, k)
+    # Qwen sets a window for each layer, Mistral one for all, and the others heed none.
+    shared = module.config.sliding_window if module.config.model_type == "mistral" else None
+    window = getattr(module, "sliding_window", shared)
+    return leaf(module.o_proj, context.attend(module, q, k, v, module.attention_dropout, window))
+
+
+def _separate_heads(module: Any, x: Tensor) -> list[Tensor]:
+    projections = (module.q_proj, module.k_proj, module.v_proj)
+    return [leaf(projection, x).unflatten(1, (-1, module.head_dim)) for projection in projections]
+
+
+def _gated_mlp(module: Any, x: Tensor) -> Tensor:
+    gate, up = leaf(module.gate_proj, x), leaf(module.up_proj, x)
+    gated = ops.SwiGLU.apply(gate, up) if module.config.hidden_act == "silu" else module.act_fn(gate) * up
+    return leaf(module.down_proj, gated)
+
+
+def phi(layer: Any, x: Tensor, context: Context) -> Tensor:
+    normed = layer.input_layernorm(x)
+    attended = layer.resid_dropout(layer.self_attn(normed, via=partial(_phi_attention, context=context)))
+    return attended + layer.resid_dropout(layer.mlp(context.keep(normed), via=_phi_mlp)) + context.keep(x)
+
+
+def _phi_attention(module: Any, x: Tensor, context: Context) -> Tensor:
+    q, k, v = _separate_heads(module, x)
+    if module.qk_layernorm:
+        q, k = module.q_layernorm(q), module.k_layernorm(k)
+    return leaf(module.dense, context.attend(module, q, k, v, module.attention_dropout))
+
+
+def _phi_mlp(module: Any, x: Tensor) -> Tensor:
+    return leaf(module.fc2, module.activation_fn(leaf(module.fc1, x)))
+
+
+def gpt2(layer: Any, x: Tensor, context: Context) -> Tensor:
+    x = context.keep(x) + layer.attn(layer.ln_1(x), via=partial(_gpt2_attention, context=context))
+    return x + layer.mlp(layer.ln_2(x), via=_gpt2_mlp)
+
+
+def _gpt2_attention(module: Any, x: Tensor, context: Context) -> Tensor:
+    q, k, v = leaf(module.c_attn, x).unflatten(1, (3, -1, module.head_dim)).unbind(1)
+    return module.resid_dropout(leaf(module.c_proj, context.attend(module, q, k, v, module.attn_dropout.p)))
+
+
+def _gpt2_mlp(module: Any, x: Tensor) -> Tensor:
+    return module.dropout(leaf(module.c_proj, module.act(leaf(module.c_fc, x))))
+
+
+def neox(layer: Any, x: Tensor, context: Context) -> Tensor:
+    attended = layer.attention(layer.input_layernorm(x), via=partial(_neox_attention, context=context))
+    x = context.keep(x)
+    mixed = x + layer.post_attention_dropout(attended)
+    normed = layer.post_attention_layernorm(x if layer.use_parallel_residual else mixed)
+    return mixed + layer.post_mlp_dropout(layer.mlp(normed, via=_neox_mlp))
+
+
+def _neox_attention(module: Any, x: Tensor, context: Context) -> Tensor:
+    q, k, v = leaf(module.query_key_value, x).unflatten(1, (-1, 3, module.head_size)).unbind(2)
+    return leaf(module.dense, context.attend(module, q, k, v, module.attention_dropout))
+
+
+def _neox_mlp(module: Any, x: Tensor) -> Tensor:
+    return leaf(module.dense_4h_to_h, module.act(leaf(module.dense_h_to_4h, x)))

@@ -1,0 +1,90 @@
+"""A layer's operations, each keeping as little as it can for the backward pass."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+#: oneDNN builds a kernel for each new shape, which only a product of this many multiplications repays.
+_LARGE = 1 << 22
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, outside autograd."""
+    # torch gives fp32 to MKL, which leaves AVX-512 unused on AMD processors.
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= _LARGE:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.mm(x, weight.t()) if bias is None else torch.addmm(bias, x, weight.t())
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """The operands of a matrix product, in the precision that autocast would give it."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    return tuple(x if x is None else x.to(torch.get_autocast_dtype(device)) for x in tensors)
+
+
+class Linear(torch.autograd.Function):
+    """Saves the parameter itself, not a view, so that ZeRO-3 can free it until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.transposed = transposed
+        return product(x, weight.t() if transposed else weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dx = dweight = None
+        if ctx.needs_input_grad[0]:
+            dx = product(grad, weight if ctx.transposed else weight.t())
+        if ctx.needs_input_grad[1]:
+            dweight = product(x.t(), grad.t()) if ctx.transposed else product(grad.t(), x.t())
+        return dx, dweight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class RMSNorm(torch.autograd.Function):
+    """y = (weight + offset) * x / rms(x). Saves x in its own precision, not in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, offset: float, eps: float) -> Tensor:
+        wide = x.float()
+        scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        ctx.save_for_backward(x, weight, scale)
+        ctx.offset = offset
+        return (wide * scale * (weight.float() + offset)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        unit, grad = x.float() * scale, grad.float()
+        dweight = (grad * unit).flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        grad = grad * (weight.float() + ctx.offset)
+        dx = (grad - unit * (grad * unit).mean(-1, keepdim=True)) * scale
+        return dx.to(x.dtype), dweight, None, None
+
+
+class SwiGLU(torch.autograd.Function):
+    """silu(gate) * up. Recomputes silu(gate) in place of saving it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding of the leading features of each head; `sin` comes with its first half negated."""
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], dim=-1)
+    return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)

@@ -1,0 +1,218 @@
+"""Installs the fast step on a model, and decides for each call between it and the stock forward."""
+
+import inspect
+import logging
+from collections.abc import Collection, Sequence
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from deca_ds.errors import ConfigError, DataError
+from deca_ds.fast import detour
+from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
+from deca_ds.fast.cache import PrefixCache
+from deca_ds.fast.decoder import Pass
+from deca_ds.fast.families import containers, family_of, obstacle
+from deca_ds.fast.layers import LEAVES
+from deca_ds.fast.plain import PACKING_HINTS, plain_step
+from deca_ds.fast.stages import Stages
+from deca_ds.fast.stream import upload
+from deca_ds.watch import watch
+
+logger = logging.getLogger("deca_ds")
+
+_BATCH = ("input_ids", "labels", "attention_mask", "position_ids")
+_UNDERSTOOD = {*_BATCH, "num_items_in_batch", "use_cache", "return_dict", *PACKING_HINTS}
+#: In place of a first stage: this rank needs the stock forward.
+_STOCK = -1
+
+
+def fast_step(model: nn.Module, cache_bytes: int | None = None) -> "FastStep":
+    """Make `model(input_ids, labels=...)` compute its loss the fast way, and return no logits in training.
+
+    `cache_bytes` is the prefix cache's budget: by default 1/32 of the device's memory, and 0 turns it off.
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"fast_step takes a torch model, not {type(model).__name__}")
+    if cache_bytes is not None and (not isinstance(cache_bytes, int) or cache_bytes < 0):
+        raise ConfigError(f"cache_bytes must be a whole number of bytes, 0 or more, not {cache_bytes!r}")
+    while isinstance(getattr(model, "module", None), nn.Module):  # a DeepSpeed engine, or DDP
+        model = model.get_submodule("module")
+    if "_deca_fast" not in vars(model):
+        vars(model)["_deca_fast"] = FastStep(model)
+    step: FastStep = vars(model)["_deca_fast"]
+    if cache_bytes is not None:
+        step.cache = PrefixCache(cache_bytes)
+    return step
+
+
+class FastStep:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.cache = PrefixCache(None)
+        #: Why the model takes the plain step; None if it takes the fast one.
+        self.reason = obstacle(model)
+        self._stock = model.forward
+        self._signature = inspect.signature(model.forward)
+        self._told: set[str] = set()
+        self._family = None if self.reason else family_of(model)
+        if self._family is None:
+            logger.warning("Taking the plain step, not the fast one: %s.", self.reason)
+        else:
+            self._stages = Stages(model, self._family)
+            leaves = [module for module in model.modules() if type(module).__name__ in LEAVES]
+            for module in (*containers(model, self._family), *leaves, model.get_output_embeddings()):
+                detour.install(module)
+            model.register_load_state_dict_post_hook(self._loaded)
+        model.register_forward_pre_hook(self._before_gather, prepend=True)
+        self._listen()
+
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(self)["_deca_fast"](*args, **kwargs)
+
+        # A true method with the stock signature: Trainer picks columns by it, and accelerate rebinds it.
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = self._signature.replace(
+            parameters=[own, *self._signature.parameters.values()]
+        )
+        model.forward = MethodType(forward, model)
+
+    @property
+    def is_fast(self) -> bool:
+        return self.reason is None
+
+    def __call__(self, *args: Any, per_example: bool = False, **kwargs: Any) -> Any:
+        self._listen()
+        inputs = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        ids, labels, mask, positions = (inputs.get(name) for name in _BATCH)
+        # Without positions, a model that takes the plain step has no flat batch to unpack.
+        concerned = self.is_fast or per_example or positions is not None
+        tokenwise = all(
+            x is None or (isinstance(x, Tensor) and x.ndim == 2) for x in (ids, labels, mask, positions)
+        )
+        if ids is None or labels is None or not tokenwise or not concerned:
+            if per_example:
+                raise DataError("per_example needs input_ids and labels of shape [rows, tokens]")
+            watch(self.model).settle()
+            return self._stock(*args, **kwargs)
+        batch = Batch(ids, labels, mask, positions)
+        wants_logits = not (per_example or self.model.training or torch.is_grad_enabled())
+        output = None if wants_logits or not self.is_fast else self._fast(batch, inputs, per_example)
+        if output is None:
+            watch(self.model).settle()
+            output = plain_step(self._stock, batch, inputs, per_example, self._device())
+        return output
+
+    def _fast(self, batch: Batch, inputs: dict[str, Any], per_example: bool) -> Any:
+        """The output, or None if a rank of the client has a call that only the stock forward answers."""
+        assert self._family is not None
+        model, active = self.model, watch(self.model).active
+        trimmed = [example.trimmed() for example in batch.examples]
+        examples = [example for example in trimmed if len(example.tokens)] or [FILLER]
+        self._check_range(examples)
+        deterministic = not _has_dropout(model)
+        frozen, unchanged = self._stages.survey()
+        self.cache.invalidate(unchanged)
+        # Only under DECA is every write to the weights announced.
+        caching = deterministic and active is not None and torch.is_grad_enabled() and self.cache.budget != 0
+        gossiped = self._stages.first_named(active or ())
+        frozen = min(frozen, gossiped) if torch.is_grad_enabled() else 0
+        caching = caching and frozen > 1
+        entries = [self.cache.get(example, frozen) if caching else None for example in examples]
+        start = min(entry.depth if entry else 0 for entry in entries)
+        start = self._agree(start if self._understands(batch, inputs) else _STOCK)
+        if start == _STOCK:
+            return None
+        device = self._device()
+        losses = Pass(model, self._family, examples, device, share=deterministic).losses(
+            start, frozen, gossiped, entries, self.cache if caching else None
+        )
+        counts = [int((example.targets != IGNORED).sum()) for example in trimmed]
+        losses = losses[: sum(counts)]  # drops the filler's
+        if per_example:
+            owners = upload(np.repeat(np.arange(len(counts)), counts), device)
+            loss = losses.new_zeros(len(counts)).index_add(0, owners, losses)
+        else:
+            items = inputs.get("num_items_in_batch")
+            items = max(1, sum(counts)) if items is None else items
+            loss = losses.sum() / (
+                items.to(device, non_blocking=True) if isinstance(items, Tensor) else items
+            )
+        return (loss,) if inputs.get("return_dict") is False else CausalLMOutputWithPast(loss=loss)
+
+    def _understands(self, batch: Batch, inputs: dict[str, Any]) -> bool:
+        given = (name for name, value in inputs.items() if value is not None and value is not False)
+        reasons = [f"'{name}'" for name in given if name not in _UNDERSTOOD]
+        if not batch.separable:
+            reasons.append("labels that are predicted from padding, or a mask with holes")
+        for reason in set(reasons) - self._told:
+            self._told.add(reason)
+            logger.warning("Taking the plain step, not the fast one, for calls with %s.", reason)
+        return not reasons
+
+    def _check_range(self, examples: Sequence[Example]) -> None:
+        size = self.model.config.vocab_size
+        targets = np.concatenate([example.targets for example in examples])
+        wrong = targets[(targets != IGNORED) & ((targets < 0) | (targets >= size))]
+        if len(wrong):
+            raise DataError(
+                f"label {wrong[0]} is outside the model's {size} tokens; use {IGNORED} for no label"
+            )
+
+    def _agree(self, start: int) -> int:
+        """The lowest `start` of the ranks that gather weights together: all must call the same modules."""
+        sharded = isinstance(self.model, FSDPModule) or hasattr(next(self.model.parameters()), "ds_id")
+        if not sharded or dist.get_world_size() == 1:
+            return start
+        lowest = torch.tensor(start)
+        dist.all_reduce(lowest, dist.ReduceOp.MIN, _host_group(dist.group.WORLD))
+        return int(lowest)
+
+    def _device(self) -> torch.device:
+        first = next(self.model.parameters())
+        mesh = getattr(first, "device_mesh", None)  # an offloaded FSDP2 shard lies elsewhere than it computes
+        return first.device if mesh is None else torch.device(mesh.device_type)
+
+    def _listen(self) -> None:
+        """Repeated at every call, since a copy of the model has a new watch."""
+        found = watch(self.model)
+        found.overlaps = True
+        if self.is_fast and self._changed not in found.listeners:
+            found.listeners.append(self._changed)
+        hooks = self.model._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook == self._before_gather]:
+            hooks.move_to_end(key, last=False)  # a later fully_shard puts its own hook first
+
+    def _changed(self, names: Collection[str]) -> None:
+        self.cache.invalidate(self._stages.first_named(names))
+
+    def _loaded(self, *_: Any) -> None:
+        self.cache.invalidate()
+
+    def _before_gather(self, model: nn.Module, _: Any) -> None:
+        """FSDP2 gathers what lies outside the layers before `forward` begins, so that cannot wait."""
+        if isinstance(model, FSDPModule):
+            found = watch(model)
+            if not self.is_fast or not self._stages.within_layers(found.active or ()):
+                found.settle()
+
+
+def _has_dropout(model: nn.Module) -> bool:
+    return any(
+        module.training
+        and (module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout"))
+        for module in model.modules()
+    )
+
+
+@cache
+def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A group for host tensors: agreeing over NCCL would make the host wait for the GPU."""
+    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")

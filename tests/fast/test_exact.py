@@ -1,0 +1,125 @@
+"""The fast step's loss and gradients are the stock forward's."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deca_ds import fast_step
+from deca_ds.fast import head, ops
+from tests.fast.models import (
+    FAST,
+    PLAIN,
+    assert_same,
+    blocks,
+    build,
+    draw,
+    flat,
+    outcome,
+    padded,
+    stock_loss,
+    stock_losses,
+    train_only,
+)
+
+
+def pair(*args, **kwargs):
+    stock = build(*args, **kwargs)
+    model = copy.deepcopy(stock)
+    fast_step(model)
+    return model, stock
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("name", FAST)
+def test_every_block_gets_the_stock_loss_and_gradients(name, tied):
+    model, stock = pair(name, tied)
+    examples = draw()
+    expected = outcome(stock, stock(**padded(examples)).loss)
+    for names in [*blocks(model), list(expected)[:-1]]:
+        train_only(model, names)
+        for batch in (flat(examples), padded(examples)):
+            output = model(**batch)
+            assert output.logits is None
+            assert_same(outcome(model, output.loss), {key: expected[key] for key in (*names, "loss")})
+
+
+@given(st.lists(st.integers(1, 130), min_size=1, max_size=5), st.integers(0, 40), st.integers(0, 9))
+def test_any_lengths_and_shared_prefixes_are_exact(lengths, shared, seed):
+    model, stock = pair("mistral", num_hidden_layers=2, sliding_window=60)
+    examples = draw(lengths, seed, shared)
+    assert_same(outcome(model, model(**flat(examples)).loss), outcome(stock, stock_loss(stock, examples)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "neox", *PLAIN])
+def test_nothing_attends_across_examples(name):
+    model, stock = pair(name)
+    examples = draw()
+    examples += [examples[0], (examples[1][0], torch.full((3,), -100)), (examples[2][0], examples[2][0])]
+    with torch.no_grad():
+        assert_same(model(**flat(examples), per_example=True).loss, stock_losses(stock, examples))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_left_padding_keeps_the_stock_positions(name):
+    model, stock = pair(name)
+    batch = padded(draw(), "left") | {"num_items_in_batch": torch.tensor(40)}
+    assert_same(outcome(model, model(**batch).loss), outcome(stock, stock(**batch).loss))
+
+
+@pytest.mark.parametrize("name", ["phi", "gpt2"])
+def test_small_chunks_onednn_and_weighted_examples_are_exact(name, monkeypatch):
+    monkeypatch.setitem(head._LOGITS, "cpu", 5 * 600)
+    monkeypatch.setitem(head._WIDE, "cpu", 2 * 600)
+    monkeypatch.setattr(ops, "_LARGE", 0)
+    model, stock = pair(name, vocab_size=600)
+    examples, weights = draw(), torch.tensor([0.1, -0.2, 0.05, 0.0])
+    actual = outcome(model, model(**flat(examples), per_example=True).loss @ weights)
+    assert_same(actual, outcome(stock, stock_losses(stock, examples) @ weights))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["llama", "neox"])
+def test_bf16_is_as_close_to_fp32_as_the_stock_forward_is(name, autocast):
+    model, stock = pair(name)
+    batch = padded(draw())
+    exact = outcome(stock, stock(**batch).loss)
+
+    def error(model):
+        with torch.autocast("cpu", enabled=autocast):
+            loss = (model if autocast else model.bfloat16())(**batch).loss
+        return sum((value - exact[key]).square().sum() for key, value in outcome(model, loss).items()).sqrt()
+
+    assert 0 < error(model) < 1.5 * error(stock)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_backward_stops_at_the_active_block(checkpointing):
+    model, stock = pair()
+    if checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": True})
+    seen = []
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda _, args, output: seen.append(output.requires_grad))
+    for each in (model, stock):
+        train_only(each, blocks(each)[2])
+    assert_same(outcome(model, model(**flat(draw())).loss), outcome(stock, stock_loss(stock, draw())))
+    assert seen == [False, True, True]
+
+
+def test_a_batch_without_labels_has_zero_loss_and_gradients():
+    model, _ = pair()
+    batch = flat(draw())
+    found = outcome(model, model(**batch | {"labels": torch.full_like(batch["labels"], -100)}).loss)
+    assert len(found) == 1 + len(list(model.parameters()))
+    assert not any(value.any() for value in found.values())
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_other_models_take_the_plain_step_and_say_why(name, caplog):
+    model, stock = pair(name, **({"output_router_logits": True} if name == "mixtral" else {}))
+    assert not fast_step(model).is_fast
+    assert f"plain step, not the fast one: {type(model).__name__} is not one of" in caplog.text
+    assert_same(outcome(model, model(**flat(draw())).loss), outcome(stock, stock(**padded(draw())).loss))
