@@ -157,7 +157,7 @@ def _from_matrix(rows: list[list[float]], clients: int) -> Topology:
         if abs(sums[worst] - 1) > _TOLERANCE:
             raise ConfigError(
                 f"topology: the matrix is not doubly stochastic, so gossip would move the clients' mean: "
-                f"{line} {worst} sums to {sums[worst]:.7g}, not 1. Give 'edges' to have the weights worked out"
+                f"{line} {worst} sums to {sums[worst]:.7g}, not 1. With 'edges', the weights are worked out"
             )
     graph = _from_edges([(i, j) for i, j in np.argwhere(matrix).tolist() if i != j], clients)
     topology = Topology(graph, lambda i, j, t: rows[i][j])

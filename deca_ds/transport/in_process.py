@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import Future
 from functools import partial
 from threading import Condition, Lock
 from typing import Any, NamedTuple
@@ -108,7 +108,7 @@ class InProcessTransport(Transport):
             for sending, tensors in ((False, receives), (True, sends))
             for peer, tensor in tensors.items()
         }
-        return Later(partial(self._finish, transfers))
+        return Later(partial(messages.await_all, transfers, self._hub.timeout))
 
     def background(self, job: Callable[[], None]) -> Pending:
         return self._worker.submit(job)
@@ -116,11 +116,3 @@ class InProcessTransport(Transport):
     def close(self) -> None:
         self._hub.leave(self.me)
         self._worker.close()
-
-    def _finish(self, transfers: dict[Future[None], Peer]) -> None:
-        done, late = wait(transfers, self._hub.timeout, FIRST_EXCEPTION)
-        for transfer in transfers:
-            if transfer in done:
-                transfer.result()
-        if late:
-            raise messages.silent({transfers[transfer] for transfer in late}, self._hub.timeout)

@@ -22,9 +22,6 @@ class LaunchedTransport(Transport):
     def gather(self, value: Any) -> dict[Peer, Any]:
         return self._roster.gather(value)
 
-    def connect(self, peers: Iterable[Peer]) -> None:
-        self.gather(None)
-
     def close(self) -> None:
         self._roster.close()
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def check_header(peer: Peer, got: Sequence[int], expected: Sequence[int]) -> Non
     if list(got) != list(expected):
         raise LinkError(
             f"{named([peer])} is out of step: it sent {got[-1]} bytes for {Stamp(*got[:-1])} where "
-            f"{expected[-1]} bytes for {Stamp(*expected[:-1])} were due. Every client must take the same steps"
+            f"{expected[-1]} bytes for {Stamp(*expected[:-1])} were due. Clients must take the same steps"
         )
 
 
@@ -52,6 +53,16 @@ def silent(peers: Iterable[Peer], seconds: float) -> LinkError:
     return LinkError(
         f"no answer from {named(peers)} in {seconds:g} s: it hangs, is cut off, or needs a longer timeout"
     )
+
+
+def await_all(transfers: Mapping[Future[None], Peer], seconds: float) -> None:
+    """Wait for transfers that another thread completes, and raise as soon as one fails."""
+    done, late = wait(transfers, seconds, FIRST_EXCEPTION)
+    for transfer in transfers:
+        if transfer in done:
+            transfer.result()
+    if late:
+        raise silent({transfers[transfer] for transfer in late}, seconds)
 
 
 def fault(error: DecaError) -> dict[str, list[str]]:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from threading import Event, Thread
@@ -34,7 +34,6 @@ class Roster:
         self.timeout = timeout
         self._hosted = hosted
         self._round = 0
-        self._unread = False
         self._closing = Event()
         self._heart = Thread(target=self._beat, name="deca-heartbeat", daemon=True)
         self._heart.start()
@@ -47,11 +46,6 @@ class Roster:
             )
         lines = self._ask(lambda: self._exchange(text), self.timeout + _GRACE)
         return messages.decode({self.peers[rank]: line for rank, line in lines.items()})
-
-    def check_present(self, peers: Iterable[Peer]) -> None:
-        """Raise if one of `peers` has left. For links that do not notice by themselves."""
-        ranks = [self.peers.index(peer) for peer in peers]
-        self._ask(lambda: self._pulses(ranks), self.timeout)
 
     def close(self) -> None:
         if self._closing.is_set():
@@ -86,7 +80,6 @@ class Roster:
         if self.store.add(f"{key}/written", 1) < len(self.peers):
             self._await(key)
         lines = self._lines(key)
-        self._unread = True
         if self.store.add(f"{key}/read", 1) == len(self.peers):
             for name in (key, f"{key}/written", f"{key}/read"):
                 self.store.delete_key(name)
@@ -131,7 +124,7 @@ class Roster:
 
     def _leave(self) -> None:
         self.store.add(f"pulse/{self.rank}", _LEFT)
-        if self._hosted and self.rank == 0 and self._unread:
+        if self._hosted and self.rank == 0:
             # The last reader deletes the key. Nothing else of the store is needed once its host has left.
             deadline = time.monotonic() + _GRACE
             while self.store.check([f"gather/{self._round}/read"]) and time.monotonic() < deadline:

@@ -12,8 +12,9 @@ def divide(ranks: int, clients: int, shards: int | Sequence[int] | None) -> tupl
     if shards is None:
         if ranks % clients:
             raise ConfigError(
-                f"{ranks} rank{'s' * (ranks > 1)} cannot be divided evenly among {clients} clients: start a "
-                f"multiple of {clients}, as in `deepspeed --num_gpus {clients} ...`, or give each client's shards"
+                f"{ranks} rank{'s' * (ranks > 1)} cannot be divided evenly among {clients} clients: "
+                f"start a multiple of {clients}, as in `deepspeed --num_gpus {clients} ...`, "
+                "or give each client's number of shards"
             )
         return (ranks // clients,) * clients
     sizes = tuple(shards) if isinstance(shards, Sequence) else (shards,) * clients
@@ -23,7 +24,7 @@ def divide(ranks: int, clients: int, shards: int | Sequence[int] | None) -> tupl
         )
     if sum(sizes) != ranks:
         raise ConfigError(
-            f"{clients} clients with shards = {shards} need {sum(sizes)} ranks, but the launcher started {ranks}"
+            f"{clients} clients with shards = {shards} need {sum(sizes)} ranks, but {ranks} were started"
         )
     return sizes
 

@@ -1,0 +1,41 @@
+"""Which GPU a rank takes, and whether NCCL can join the ranks that result."""
+
+import os
+from collections.abc import Mapping
+
+import torch
+
+from deca_ds.errors import ConfigError
+from deca_ds.transport.base import Peer
+
+
+def claim(local_rank: int) -> torch.device:
+    """The ranks of a host take its GPUs in turn."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def identity(device: torch.device) -> str | None:
+    """The same for one GPU in every process, however CUDA_VISIBLE_DEVICES numbers it."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def nccl_obstacle(gpus: Mapping[Peer, str | None]) -> str | None:
+    """Why NCCL cannot carry the gossip, if it cannot. Refuses a client whose own ranks NCCL cannot join."""
+    owners: dict[tuple[int, str], Peer] = {}
+    for peer, gpu in gpus.items():
+        if (gpu is None) != (gpus[Peer(peer.client, 0)] is None):
+            raise ConfigError(
+                f"only some ranks of client {peer.client} have a GPU; give all of them one, or none"
+            )
+        if gpu is not None and (owner := owners.setdefault((peer.client, gpu), peer)) != peer:
+            raise ConfigError(
+                f"shards {owner.shard} and {peer.shard} of client {peer.client} are on the same GPU, which "
+                "NCCL refuses; give a client no more ranks than GPUs. Different clients may share one"
+            )
+    if None in gpus.values():
+        return "a client has no GPU"
+    return "clients share a GPU" if len(set(gpus.values())) < len(gpus) else None
