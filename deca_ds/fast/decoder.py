@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from deca_ds.fast.attention import Angles
 from deca_ds.fast.batch import FILLER, IGNORED, Example
 from deca_ds.fast.cache import Entry, PrefixCache
 from deca_ds.fast.families import Family
@@ -109,15 +110,12 @@ class Pass:
             getattr(base, self.family.embedding_dropout)(hidden) if self.family.embedding_dropout else hidden
         )
 
-    def _angles(self, stream: Stream, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _angles(self, stream: Stream, like: Tensor) -> Angles:
         if self.family.position_embedding:
             return None
         # Not through __call__: ranks differ in how often they get here, and ZeRO-3 records every call.
-        cos, sin = (
-            x[0, :, None] for x in self.model.base_model.rotary_emb.forward(like, stream.positions[None])
-        )
-        first, second = sin.chunk(2, dim=-1)
-        return cos, torch.cat([-first, second], dim=-1)
+        cos, sin = self.model.base_model.rotary_emb.forward(like, stream.positions[None])
+        return cos[0].float().contiguous(), sin[0].float().contiguous()
 
     def _settle(self, stage: int) -> None:
         if stage >= self._active:

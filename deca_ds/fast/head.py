@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deca_ds.fast.kernels import cross_entropy
 from deca_ds.fast.ops import autocast, product
 
-#: Most logits that exist at once, by device. On a CPU, fewer rows would leave the product waiting for memory.
+#: Most logits that exist at once, by device. Fewer would leave the products waiting for the weights.
 _LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
-#: Most logits widened to fp32 at once. On a CPU they stay in its cache.
-_WIDE = {"cpu": 1 << 18, "cuda": 1 << 25}
 
 
 def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -18,8 +17,8 @@ def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
     return _CrossEntropy.apply(*autocast(hidden, head.weight, head.bias), targets)
 
 
-def _count(limits: dict[str, int], like: Tensor, width: int) -> int:
-    return max(1, limits["cpu" if like.is_cpu else "cuda"] // width)
+def _count(like: Tensor, width: int) -> int:
+    return max(1, _LOGITS["cpu" if like.is_cpu else "cuda"] // width)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -30,22 +29,13 @@ class _CrossEntropy(torch.autograd.Function):
         losses, totals = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         # Taken now, while the logits are at hand, so that a frozen head computes them only once.
         slope = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        chunk, few = _count(_LOGITS, hidden, len(weight)), _count(_WIDE, hidden, len(weight))
+        chunk = _count(hidden, len(weight))
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            logits = product(hidden[rows], weight, bias)
-            parts = (
-                x.split(few) for x in (logits, targets[rows, None], losses[rows, None], totals[rows, None])
-            )
-            for part, target, loss, total in zip(*parts, strict=True):
-                logs = part.log_softmax(1, dtype=torch.float32)
-                picked = logs.gather(1, target)
-                torch.neg(picked, out=loss)
-                torch.sub(part.gather(1, target), picked, out=total)
-                if slope is not None:
-                    part.copy_(logs.exp_().scatter_(1, target, picked.expm1()))
+            losses[rows], totals[rows], p = cross_entropy(product(hidden[rows], weight, bias), targets[rows])
             if slope is not None:
-                slope[rows] = product(logits, weight.t())
+                slope[rows] = product(p, weight.t())
+            del p
         trained = any(ctx.needs_input_grad[1:3])
         ctx.save_for_backward(slope, *((hidden, weight, bias, targets, totals) if trained else ()))
         return losses.clone()
@@ -59,7 +49,7 @@ class _CrossEntropy(torch.autograd.Function):
         hidden, weight, bias, targets, totals = saved
         dweight, dbias = torch.empty_like(weight), None if bias is None else torch.empty_like(bias)
         # By slices of the vocabulary, so that each slice of the gradient is written once, not accumulated.
-        chunk = max(256, _count(_WIDE, hidden, len(hidden)))
+        chunk = _count(hidden, 8 * len(hidden))
         for start in range(0, len(weight), chunk):
             words = slice(start, start + chunk)
             logits = product(hidden, weight[words], None if bias is None else bias[words])

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from deca_ds.fast import detour, ops
+from deca_ds.fast.attention import Angles, attend
 from deca_ds.fast.stream import Stream
 
 
 class Context(NamedTuple):
     stream: Stream
-    #: Cosine and signed sine of each row, if the model has rotary positions.
-    angles: tuple[Tensor, Tensor] | None
+    #: Cosines and sines of each row in fp32, if the model has rotary positions.
+    angles: Angles
     #: The only rows whose output is needed; None for all.
     wanted: Tensor | None = None
 
@@ -22,9 +23,8 @@ class Context(NamedTuple):
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None
     ) -> Tensor:
-        if self.angles is not None:
-            q, k = ops.rotate(q, *self.angles), ops.rotate(k, *self.angles)
-        output = self.stream.attend(q, k, v, module.scaling, window, dropout if module.training else 0.0)
+        dropout = dropout if module.training else 0.0
+        output = attend(self.stream, q, k, v, self.angles, module.scaling, window, dropout)
         return self.keep(output.flatten(1))
 
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from deca_ds.fast import kernels
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 #: oneDNN builds a kernel for each new shape, which only a product of this many multiplications repays.
@@ -52,20 +53,16 @@ class RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, offset: float, eps: float) -> Tensor:
-        wide = x.float()
-        scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-        ctx.save_for_backward(x, weight, scale)
-        ctx.offset = offset
-        return (wide * scale * (weight.float() + offset)).to(x.dtype)
+        gain = weight.float() + offset
+        output, scale = kernels.rms_norm(x, gain, eps)
+        ctx.save_for_backward(x, gain, scale)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        unit, grad = x.float() * scale, grad.float()
-        dweight = (grad * unit).flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        grad = grad * (weight.float() + ctx.offset)
-        dx = (grad - unit * (grad * unit).mean(-1, keepdim=True)) * scale
-        return dx.to(x.dtype), dweight, None, None
+        x, gain, scale = ctx.saved_tensors
+        dweight = (x * scale).mul_(grad).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return kernels.rms_norm_backward(grad, x, gain, scale), dweight, None, None
 
 
 class SwiGLU(torch.autograd.Function):
@@ -73,18 +70,10 @@ class SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        gate, up = gate.contiguous(), up.to(gate.dtype).contiguous()
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return kernels.swiglu(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of the leading features of each head; `sin` comes with its first half negated."""
-    width = cos.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], dim=-1)
-    return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
+        return kernels.swiglu_backward(grad, *ctx.saved_tensors)

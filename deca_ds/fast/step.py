@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from deca_ds.errors import ConfigError, DataError
-from deca_ds.fast import detour
+from deca_ds.fast import detour, native
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
 from deca_ds.fast.decoder import Pass
@@ -131,6 +131,8 @@ class FastStep:
         if start == _STOCK:
             return None
         device = self._device()
+        if device.type == "cpu":
+            native.keep_freed_memory()
         losses = Pass(model, self._family, examples, device, share=deterministic).losses(
             start, frozen, gossiped, entries, self.cache if caching else None
         )
