@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from deca_ds.fast import layers
+from deca_ds.fast import detour, layers
 
 
 class Family(NamedTuple):
@@ -48,6 +48,8 @@ def obstacle(model: Any) -> str | None:
         return f"its '{rope}' rotary positions depend on the longest example of the batch"
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
         return "its attention is not causal"
+    if getattr(model, "is_quantized", False) or getattr(model, "tp_size", None):
+        return "it is quantized or tensor-parallel"
     if "_loss_function" in vars(model):
         return "it has a loss function of its own"
     if type(model.get_output_embeddings()).forward is not nn.Linear.forward:
@@ -58,7 +60,7 @@ def obstacle(model: Any) -> str | None:
         if not _is_stock(module):
             return f"{type(module).__name__} is not transformers' own code"
     for name, module in model.named_modules():
-        if name and "forward" in vars(module):
+        if name and "forward" in vars(module) and not detour.is_installed(module):
             return f"the forward method of {name} has been replaced"
     return None
 

@@ -118,7 +118,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Ten
 
 @compiled_on_gpu
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of the leading features of each head of x[row, head]. The angles are [row, feature]."""
+    """Rotary embedding of the leading features of x[row, head], by angles [row, feature]."""
     width = cos.shape[-1]
     first, second = x[..., :width].chunk(2, dim=-1)
     turned = x[..., :width] * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]

@@ -1,11 +1,13 @@
 """The decoder layers of the supported families, over the rows of a stream."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from deca_ds.fast import detour, ops
+from deca_ds.fast import ops
 from deca_ds.fast.attention import Angles, attend
 from deca_ds.fast.stream import Stream
 
@@ -28,22 +30,33 @@ class Context(NamedTuple):
         return self.keep(output.flatten(1))
 
 
+def _linear(module: Any, x: Tensor) -> Tensor:
+    return ops.Linear.apply(*ops.autocast(x, module.weight, module.bias), isinstance(module, Conv1D))
+
+
 def _rms_norm(module: Any, x: Tensor) -> Tensor:
     return ops.RMSNorm.apply(x, module.weight, 0.0, module.variance_epsilon)
 
 
-#: Leaner forms of leaf modules, by class name. Any other leaf, such as an adapter, runs as it is.
-LEAVES = {
-    "Linear": lambda module, x: ops.Linear.apply(*ops.autocast(x, module.weight, module.bias), False),
-    "Conv1D": lambda module, x: ops.Linear.apply(*ops.autocast(x, module.weight, module.bias), True),
-    "GemmaRMSNorm": lambda module, x: ops.RMSNorm.apply(x, module.weight, 1.0, module.eps),
-    **dict.fromkeys(("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"), _rms_norm),
-}
+def _gemma_norm(module: Any, x: Tensor) -> Tensor:
+    return ops.RMSNorm.apply(x, module.weight, 1.0, module.eps)
+
+
+_NORMS = {f"{name}RMSNorm": _rms_norm for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_NORMS["GemmaRMSNorm"] = _gemma_norm
+
+
+def lean_form(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+    """The same function, fused or saving less. Any other leaf, such as an adapter, runs as it is."""
+    kind = type(module)
+    if kind.forward in (nn.Linear.forward, Conv1D.forward):
+        return _linear
+    return _NORMS.get(kind.__name__) if kind.__module__.startswith("transformers.models.") else None
 
 
 def leaf(module: nn.Module, x: Tensor) -> Tensor:
-    lean = LEAVES.get(type(module).__name__)
-    return module(x, via=lean) if lean and detour.is_installed(module) else module(x)
+    lean = lean_form(module)
+    return module(x) if lean is None else module(x, via=lean)
 
 
 def llama(layer: Any, x: Tensor, context: Context) -> Tensor:

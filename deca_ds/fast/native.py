@@ -85,7 +85,7 @@ def _build(compiler: list[str]) -> ctypes.CDLL:
 
 @cache
 def keep_freed_memory() -> None:
-    """Stop glibc from returning a step's activations to the system, only to fault them in at the next step."""
+    """Stop glibc from returning a step's activations to the system, only to fault them in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 1 << 30)

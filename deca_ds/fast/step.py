@@ -20,7 +20,7 @@ from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
 from deca_ds.fast.decoder import Pass
 from deca_ds.fast.families import containers, family_of, obstacle
-from deca_ds.fast.layers import LEAVES
+from deca_ds.fast.layers import lean_form
 from deca_ds.fast.plain import PACKING_HINTS, plain_step
 from deca_ds.fast.stages import Stages
 from deca_ds.fast.stream import upload
@@ -58,19 +58,13 @@ class FastStep:
         self.model = model
         self.cache = PrefixCache(None)
         #: Why the model takes the plain step; None if it takes the fast one.
-        self.reason = obstacle(model)
+        self.reason: str | None = None
         self._stock = model.forward
         self._signature = inspect.signature(model.forward)
         self._told: set[str] = set()
-        self._family = None if self.reason else family_of(model)
-        if self._family is None:
-            logger.warning("Taking the plain step, not the fast one: %s.", self.reason)
-        else:
-            self._stages = Stages(model, self._family)
-            leaves = [module for module in model.modules() if type(module).__name__ in LEAVES]
-            for module in (*containers(model, self._family), *leaves, model.get_output_embeddings()):
-                detour.install(module)
-            model.register_load_state_dict_post_hook(self._loaded)
+        self._modules: list[nn.Module] = []
+        self._adopt()
+        model.register_load_state_dict_post_hook(self._loaded)
         model.register_forward_pre_hook(self._before_gather, prepend=True)
         self._listen()
 
@@ -88,7 +82,9 @@ class FastStep:
     def is_fast(self) -> bool:
         return self.reason is None
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, per_example: bool = False, **kwargs: Any) -> Any:
+        self._adopt()
         self._listen()
         inputs = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
         ids, labels, mask, positions = (inputs.get(name) for name in _BATCH)
@@ -117,7 +113,7 @@ class FastStep:
         trimmed = [example.trimmed() for example in batch.examples]
         examples = [example for example in trimmed if len(example.tokens)] or [FILLER]
         self._check_range(examples)
-        deterministic = not _has_dropout(model)
+        deterministic = not any(map(_drops, self._modules))
         frozen, unchanged = self._stages.survey()
         self.cache.invalidate(unchanged)
         # Only under DECA is every write to the weights announced.
@@ -182,18 +178,32 @@ class FastStep:
         mesh = getattr(first, "device_mesh", None)  # an offloaded FSDP2 shard lies elsewhere than it computes
         return first.device if mesh is None else torch.device(mesh.device_type)
 
+    def _adopt(self) -> None:
+        """Fit the step to the model, again whenever a module has been swapped, as for a larger vocabulary."""
+        model, modules = self.model, list(self.model.modules())
+        if modules == self._modules:
+            return
+        self._modules, self.reason, self._family = modules, obstacle(model), family_of(model)
+        self.cache.invalidate()
+        if self.reason or self._family is None:
+            logger.warning("Taking the plain step, not the fast one: %s.", self.reason)
+            return
+        self._stages = Stages(model, self._family)
+        for module in (*containers(model, self._family), *filter(lean_form, modules)):
+            detour.install(module)
+
     def _listen(self) -> None:
         """Repeated at every call, since a copy of the model has a new watch."""
         found = watch(self.model)
         found.overlaps = True
-        if self.is_fast and self._changed not in found.listeners:
+        if self._changed not in found.listeners:
             found.listeners.append(self._changed)
         hooks = self.model._forward_pre_hooks
         for key in [key for key, hook in hooks.items() if hook == self._before_gather]:
             hooks.move_to_end(key, last=False)  # a later fully_shard puts its own hook first
 
     def _changed(self, names: Collection[str]) -> None:
-        self.cache.invalidate(self._stages.first_named(names))
+        self.cache.invalidate(self._stages.first_named(names) if self.is_fast else 0)
 
     def _loaded(self, *_: Any) -> None:
         self.cache.invalidate()
@@ -206,12 +216,9 @@ class FastStep:
                 found.settle()
 
 
-def _has_dropout(model: nn.Module) -> bool:
-    return any(
-        module.training
-        and (module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout"))
-        for module in model.modules()
-    )
+def _drops(module: nn.Module) -> bool:
+    rate = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
+    return bool(module.training and rate)
 
 
 @cache

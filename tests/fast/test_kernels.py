@@ -1,0 +1,139 @@
+"""The C kernels and every fallback compute the same attention, norms and losses."""
+
+import logging
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deca_ds import fast_step
+from deca_ds.fast import attention, kernels, native
+from deca_ds.fast.batch import Batch
+from deca_ds.fast.stream import Stream
+from tests.fast.models import assert_same, build, draw, flat, outcome, stock_loss
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    def use(command):
+        monkeypatch.setenv("CC", command)
+        native._library.cache_clear()
+
+    yield use
+    native._library.cache_clear()
+
+
+def reference(stream, q, k, v, angles, window):
+    """Textbook attention in fp64, one example at a time."""
+
+    def rotate(x):
+        cos, sin = (angle[:, None] for angle in angles)
+        half = cos.shape[-1] // 2
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        cos, sin = cos[..., :half], sin[..., :half]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    q, k, output = rotate(q), rotate(k), torch.zeros_like(q)
+    for rows in map(torch.from_numpy, stream.rows):
+        behind = torch.arange(len(rows))[:, None] - torch.arange(len(rows))
+        scores = 0.3 * torch.einsum("qhd,khd->hqk", q[rows], k[rows])
+        weights = scores.masked_fill((behind < 0) | (behind >= window), -torch.inf).softmax(-1)
+        output = output.index_copy(0, rows, torch.einsum("hqk,khd->qhd", weights, v[rows]))
+    return output
+
+
+def check_attention(dtype, lengths, shared, group, size, rotary, window):
+    batch = Batch(**flat(draw(lengths, shared=shared)), attention_mask=None)
+    stream = Stream(batch.examples, torch.device("cpu"), share=True)
+    torch.manual_seed(0)
+    inputs = [torch.randn(stream.size, heads, size).to(dtype).requires_grad_() for heads in (2 * group, 2, 2)]
+    turns = torch.randn(stream.size, int(size * rotary) // 2).repeat(1, 2)
+    angles, grad = (turns.cos(), turns.sin()), torch.randn_like(inputs[0])
+    outputs = (
+        attention.attend(stream, *inputs, angles, 0.3, window, 0.0),
+        reference(stream, *inputs, angles, window),
+    )
+    for actual, expected in zip(
+        *((y, *torch.autograd.grad(y, inputs, grad.to(y.dtype))) for y in outputs), strict=True
+    ):
+        tolerance = 1e-5 if dtype == torch.float32 else 3e-2
+        assert (actual - expected).norm() <= tolerance * max(expected.norm(), grad.norm() / 2)
+
+
+@given(
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.lists(st.integers(1, 200), min_size=1, max_size=4),
+    st.integers(0, 100),
+    st.sampled_from([1, 3, 7, 40]),
+    st.sampled_from([8, 20, 64, 80]),
+    st.sampled_from([0.25, 1.0]),
+    st.sampled_from([1, 5, 70, 1000]),
+)
+def test_attention_is_the_textbook_one(dtype, lengths, shared, group, size, rotary, window):
+    assert native.serves(torch.zeros(1, dtype=dtype))
+    check_attention(dtype, lengths, shared, group, size, rotary, window)
+
+
+def test_threads_do_not_change_a_bit():
+    model = build()
+    fast_step(model)
+    batch = flat(draw((40, 90, 17), shared=9))
+    torch.set_num_threads(3)
+    try:
+        first, second = (outcome(model, model(**batch).loss) for _ in range(2))
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert_same(first, outcome(model, model(**batch).loss))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_row_kernels_equal_their_torch_forms_at_extreme_values(dtype):
+    torch.manual_seed(0)
+    x, y, grad = (torch.randn(3, 4, 2500) * torch.tensor([1e-4, 1, 10, 200])[:, None]).to(dtype)
+    gain, targets = torch.randn(2500), torch.tensor([0, 7, 2499, 1024])
+    cases = {
+        "rms_norm": (x, gain, 1e-6),
+        "rms_norm_backward": (grad, x, gain, kernels._rms_norm(x, gain, 1e-6)[1]),
+        "swiglu": (x, y),
+        "swiglu_backward": (grad, x, y),
+        "cross_entropy": (x.clone(), targets),
+    }
+    for name, arguments in cases.items():
+        expected = getattr(kernels, f"_{name}")(*arguments)
+        tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+        torch.testing.assert_close(getattr(kernels, name)(*arguments), expected, rtol=tolerance, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "name", ["model.layers.1.self_attn.k_proj", "model.layers.2.mlp.gate_proj", "lm_head"]
+)
+def test_nan_reaches_the_loss(name, dtype):
+    model = build().to(dtype)
+    fast_step(model)
+    model.get_submodule(name).weight.data[3, 0] = torch.nan
+    assert model(**flat(draw())).loss.isnan()
+
+
+@pytest.mark.parametrize("name", ["mistral", "neox"])
+def test_without_a_compiler_torch_gives_the_same_result(name, compiler, caplog):
+    compiler("no-such-compiler")
+    model = build(name)
+    fast_step(model)
+    examples = draw((100, 9, 60, 3), shared=5)
+    with caplog.at_level(logging.WARNING):
+        assert_same(outcome(model, model(**flat(examples)).loss), outcome(model, stock_loss(model, examples)))
+    assert caplog.text.count("CPU kernels were not built") == 1
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="builds for lesser x86 processors"
+)
+@pytest.mark.parametrize("without", ["avx512bf16", "avx512f"])
+def test_builds_for_older_processors_are_right_too(without, compiler):
+    compiler(f"cc -mno-{without}")
+    assert native.serves(torch.zeros(1, dtype=torch.bfloat16))
+    check_attention(torch.bfloat16, [150, 70, 3], 20, 3, 20, 1.0, 70)
