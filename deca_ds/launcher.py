@@ -47,6 +47,9 @@ def discover() -> Placement:
                 raise ConfigError(f"{rank}={_number(rank)} does not fit {size}={_number(size)}")
             one_host = _one_host(launcher, _number(size))
             return Placement(launcher, _number(rank), _number(size), _number(local_rank), one_host)
+    if "PMI_RANK" in os.environ and "MPI_APPNUM" in os.environ:
+        # MPICH's mpiexec.gforker, which only forks. Unlike its usual mpiexec, it opens no port.
+        return Placement("gforker", _number("PMI_RANK"), _number("PMI_SIZE"), _number("PMI_RANK"))
     return Placement()
 
 

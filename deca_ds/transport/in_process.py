@@ -28,9 +28,8 @@ class _End(NamedTuple):
 class Hub:
     """What the clients of one simulation share."""
 
-    def __init__(self, clients: int, timeout: float = messages.DEFAULT_TIMEOUT) -> None:
+    def __init__(self, clients: int) -> None:
         self.shards = (1,) * clients
-        self.timeout = timeout
         self._lock = Lock()
         self._arrived = Condition(self._lock)
         self._left: list[Peer] = []
@@ -38,7 +37,7 @@ class Hub:
         # By (owner, other side, whether the owner sends).
         self._waiting: defaultdict[tuple[Peer, Peer, bool], deque[_End]] = defaultdict(deque)
 
-    def gather(self, me: Peer, text: str) -> dict[Peer, str]:
+    def gather(self, me: Peer, text: str, timeout: float) -> dict[Peer, str]:
         everyone = set(messages.all_peers(self.shards))
         with self._arrived:
             texts = self._texts
@@ -46,12 +45,12 @@ class Hub:
             if len(texts) == len(everyone):
                 self._texts = {}
                 self._arrived.notify_all()
-            self._arrived.wait_for(lambda: len(texts) == len(everyone) or self._left, self.timeout)
+            self._arrived.wait_for(lambda: len(texts) == len(everyone) or self._left, timeout)
             if len(texts) == len(everyone):
                 return texts
             if self._left:
                 raise messages.gone(self._left[:1])
-            raise messages.silent(everyone - set(texts), self.timeout)
+            raise messages.silent(everyone - set(texts), timeout)
 
     def offer(self, me: Peer, peer: Peer, sending: bool, stamp: Stamp, tensor: Tensor) -> Future[None]:
         """Whichever side comes second makes the copy, so nothing is buffered and nobody has to poll."""
@@ -87,16 +86,17 @@ class Hub:
 
 
 class InProcessTransport(Transport):
-    def __init__(self, hub: Hub, client: int) -> None:
+    def __init__(self, hub: Hub, client: int, timeout: float) -> None:
         self.me = Peer(client, 0)
         self.shards = hub.shards
         self.sent_bytes = 0
         self._hub = hub
+        self._timeout = timeout
         # No side stream on a GPU either: one stream for all clients is what orders the copies between them.
         self._worker = Worker(torch.device("cpu"))
 
     def gather(self, value: Any) -> dict[Peer, Any]:
-        return messages.decode(self._hub.gather(self.me, json.dumps(value)))
+        return messages.decode(self._hub.gather(self.me, json.dumps(value), self._timeout))
 
     def connect(self, peers: Iterable[Peer]) -> None:
         self.gather(None)
@@ -108,7 +108,7 @@ class InProcessTransport(Transport):
             for sending, tensors in ((False, receives), (True, sends))
             for peer, tensor in tensors.items()
         }
-        return Later(partial(messages.await_all, transfers, self._hub.timeout))
+        return Later(partial(messages.await_all, transfers, self._timeout))
 
     def background(self, job: Callable[[], None]) -> Pending:
         return self._worker.submit(job)

@@ -23,8 +23,9 @@ from deca_ds.transport.launched import LaunchedTransport, deliver, host_buffer, 
 from deca_ds.transport.roster import Roster
 
 _PIECE_BYTES = 2**30  # before MPI 4, a count is a C int
+_HEADER_TAG = 0
 _TAGS = 32749  # the largest prime among the tags that every library has
-_GOODBYE = [-1] * (messages.HEADER_BYTES // 8)
+_BLANK = [-1] * (messages.HEADER_BYTES // 8)  # what a header's buffer still holds after an empty message
 _WORKING = 20e-6  # CPU seconds; a test that finds nothing to do takes less
 _NAPS = 20e-6, 2e-3
 
@@ -51,6 +52,7 @@ class MpiTransport(LaunchedTransport):
         self._comm = mpi.COMM_WORLD.Split(0, roster.rank)
         self._comm.Set_errhandler(mpi.ERRORS_RETURN)
         self._neighbours: set[Peer] = set()
+        self._departed: set[Peer] = set()
         self._open: list[_Transfer] = []
         self._failed: list[_Transfer] = []  # kept, because MPI may still touch their buffers
         self._closed = False
@@ -90,21 +92,27 @@ class MpiTransport(LaunchedTransport):
             self._closed = True
             self._calls.notify()
             if not self._mpi.Is_finalized():
-                # MPI never reports that a rank has finished. This takes the place of its next header.
-                for peer in self._neighbours:
-                    self._start(peer, _GOODBYE, torch.empty(0, device="cpu"), sending=True)
-                self._test()
+                self._say_goodbye()
             for transfer in list(self._open):
                 self._end(transfer, messages.gone([self.me]))
         self._progress.join()
         self._worker.close()
         super().close()
 
+    def _say_goodbye(self) -> None:
+        """MPI never reports that a rank has finished, so an empty message takes its next header's place."""
+        nothing = [None, 0, self._mpi.BYTE]
+        for peer in self._neighbours:
+            self._comm.Isend(nothing, self._ranks[peer], _HEADER_TAG).Free()
+        for peer in self._neighbours - self._departed:
+            # Matched in MPI_Finalize at the latest, which would otherwise complain of an unread message.
+            self._comm.Irecv(nothing, self._ranks[peer], _HEADER_TAG).Free()
+
     def _start(self, peer: Peer, fields: list[int], payload: Tensor, sending: bool) -> _Transfer:
-        header = messages.header_tensor(fields)
+        header = messages.header_tensor(fields if sending else _BLANK)
         # With the size in the tag, a payload of the wrong size stays unmatched and the header tells why.
         tag = 1 + payload.nbytes % _TAGS
-        spans = [(header.data_ptr(), header.nbytes, 0)] + [
+        spans = [(header.data_ptr(), header.nbytes, _HEADER_TAG)] + [
             (payload.data_ptr() + start, min(_PIECE_BYTES, payload.nbytes - start), tag)
             for start in range(0, payload.nbytes, _PIECE_BYTES)
         ]
@@ -142,7 +150,8 @@ class MpiTransport(LaunchedTransport):
         for transfer in list(self._open):
             try:
                 if transfer.expected is not None and transfer.requests[0].Test():
-                    if transfer.header.tolist() == _GOODBYE:
+                    if transfer.header.tolist() == _BLANK:
+                        self._departed.add(transfer.peer)
                         raise messages.gone([transfer.peer])
                     messages.check_header(transfer.peer, transfer.header.tolist(), transfer.expected)
                     transfer.expected = None

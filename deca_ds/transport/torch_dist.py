@@ -7,7 +7,7 @@ edge leaves the others open.
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from deca_ds.transport.base import Peer, Pending, Stamp
 from deca_ds.transport.launched import LaunchedTransport, deliver, host_buffer, to_host
 from deca_ds.transport.roster import Roster
 
-_HEADER_TAG = 0
+_HEADER_TAG, _UNUSED_TAG = 0, 2**31 - 1
 
 
 class PairTransport(LaunchedTransport):
@@ -109,6 +109,11 @@ class GlooTransport(PairTransport):
         return self._worker.submit(job)
 
     def close(self) -> None:
+        for peer, group in self._groups.items():
+            # Gloo has no call that hangs up, but a time-out does: it wakes the peer, and our own worker.
+            with suppress(RuntimeError):
+                unsent = group.recv([torch.empty(1, device="cpu")], self._place(peer), _UNUSED_TAG)
+                unsent.wait(timedelta(milliseconds=1))
         self._worker.close()
         self._groups.clear()
         self._options = None
@@ -122,7 +127,7 @@ class GlooTransport(PairTransport):
         if payload.nbytes:
             # Gloo aborts the process when a payload overruns its buffer. With the size in the tag, a wrong
             # size is never matched, and the header tells why.
-            works.append(operation([payload], self._place(peer), 1 + payload.nbytes % (2**31 - 1)))
+            works.append(operation([payload], self._place(peer), 1 + payload.nbytes % (_UNUSED_TAG - 1)))
         return works
 
     def _finish(self, arrivals: list[_Arrival], departures: list[tuple[Peer, dist.Work]]) -> None:

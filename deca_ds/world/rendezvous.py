@@ -14,11 +14,10 @@ from deca_ds.errors import ConfigError, LinkError
 from deca_ds.launcher import Placement
 
 LOOPBACK = "127.0.0.1"
-# Gloo, NCCL, and what MPI libraries run on: UCX, libfabric and Open MPI's own TCP.
+# Gloo, NCCL, and what MPI libraries run on: libfabric and Open MPI's own TCP.
 _INTERFACE_VARIABLES = (
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",
-    "UCX_NET_DEVICES",
     "FI_TCP_IFACE",
     "FI_SOCKETS_IFACE",
     "OMPI_MCA_btl_tcp_if_include",
@@ -35,6 +34,8 @@ def meet(place: Placement, timeout: float) -> Meeting:
     """Open the store that all ranks of the launch share."""
     if place.one_host:
         prefer_interface(LOOPBACK, _INTERFACE_VARIABLES)
+        # UCX listens on every interface that it may use, and on one host shared memory is all it needs.
+        os.environ.setdefault("UCX_TLS", "^tcp")
     point = launcher.meeting_point(place) if place.size > 1 else (LOOPBACK, 0)
     hosted = place.size == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     host, port = point or (socket.gethostname(), 0)

@@ -62,5 +62,7 @@ def local_worlds(
     clients: int, device: torch.device | str = "cpu", timeout: float = messages.DEFAULT_TIMEOUT
 ) -> list[World]:
     """One world per client, each for a thread of this process, which must `close` it however it ends."""
-    hub = Hub(clients, timeout)
-    return [World(InProcessTransport(hub, client), torch.device(device)) for client in range(clients)]
+    hub = Hub(clients)
+    return [
+        World(InProcessTransport(hub, client, timeout), torch.device(device)) for client in range(clients)
+    ]
