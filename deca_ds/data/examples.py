@@ -1,0 +1,126 @@
+"""Tokenized examples: a selection of the rows of one memory-mapped table."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+from deca_ds.data.labels import Choices
+from deca_ds.data.tokens import Draft
+
+SCHEMA = pa.schema(
+    {
+        "line": pa.int64(),
+        "ids": pa.list_(pa.int32()),
+        "supervised": pa.list_(pa.bool_()),
+        "label": pa.int16(),
+        "truncated": pa.bool_(),
+        "length": pa.int32(),
+        "targets": pa.int32(),
+        "digest": pa.uint64(),
+    }
+)
+
+
+def stored(drafts: Sequence[Draft]) -> pa.RecordBatch:
+    def summary(draft: Draft) -> tuple[int, int, int]:
+        content = np.array(draft.ids, "<i4").tobytes() + bytes(draft.supervised)
+        return len(draft.ids), sum(draft.supervised), int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+    return pa.record_batch(
+        [*zip(*drafts, strict=True), *zip(*map(summary, drafts), strict=True)], schema=SCHEMA
+    )
+
+
+class Example(NamedTuple):
+    ids: NDArray[np.int32]
+    #: Whether the loss covers each token. Never the first, and always at least one.
+    supervised: NDArray[np.bool_]
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self.supervised.argmax())
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """`len(examples)`, `examples[i] -> Example`, and an array for each property of all examples."""
+
+    table: pa.Table
+    rows: NDArray[np.int64]
+    #: The labels and their tokens; None unless the data is labelled text.
+    choices: Choices | None
+    #: JSON-able: how to prompt the trained model with plain transformers. Always `shape`, `columns`,
+    #: `answer_column`, `max_length` and `stop_token_id` (the token that ends an answer); `template` for
+    #: labelled text and completions; `answers` (label -> text) for labelled text; `chat_template` for
+    #: conversations and instructions, which the saved tokenizer should get if it has none.
+    description: dict[str, Any]
+
+    @classmethod
+    def of(cls, table: pa.Table, choices: Choices | None, description: dict[str, Any]) -> Self:
+        return cls(table, np.arange(table.num_rows), choices, description)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Example:
+        row = int(self.rows[index])
+        ids, supervised = (self.table[name][row].values for name in ("ids", "supervised"))
+        return Example(ids.to_numpy(), supervised.to_numpy(zero_copy_only=False))
+
+    def select(self, indices: ArrayLike | slice) -> Self:
+        """Some of these examples, by indices, mask or slice. No token is copied."""
+        return replace(self, rows=self.rows[indices])  # type: ignore[index]
+
+    def candidates(self, index: int) -> list[Example]:
+        """A labelled example's prompt followed by each label in turn."""
+        assert self.choices is not None
+        example = self[index]
+        prompt = example.ids[: example.prompt_length]
+        joined = (np.concatenate([prompt, answer], dtype=np.int32) for answer in self.choices.answers)
+        return [Example(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined]
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """Tokens in each example."""
+        return self._column("length")
+
+    @cached_property
+    def targets(self) -> NDArray[np.int32]:
+        """Supervised tokens in each example."""
+        return self._column("targets")
+
+    @cached_property
+    def classes(self) -> NDArray[np.int16]:
+        """Each example's index into `choices.labels`, or -1 for data without labels."""
+        return self._column("label")
+
+    @property
+    def lines(self) -> NDArray[np.int64]:
+        """Each example's line or record in its file; for packed text, the number of its window."""
+        return self._column("line")
+
+    @property
+    def truncated(self) -> NDArray[np.bool_]:
+        """Whether each example was shortened to fit."""
+        return self._column("truncated")
+
+    @property
+    def label_counts(self) -> dict[str, int] | None:
+        if self.choices is None:
+            return None
+        counts = np.bincount(self.classes, minlength=len(self.choices.labels))
+        return dict(zip(self.choices.labels, counts.tolist(), strict=True))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the tokens, their supervision and their order; not on the file's name or format."""
+        return hashlib.sha256(self._column("digest").astype("<u8").tobytes()).hexdigest()[:16]
+
+    def _column(self, name: str) -> NDArray[Any]:
+        return self.table[name].to_numpy()[self.rows]

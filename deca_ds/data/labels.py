@@ -1,0 +1,110 @@
+"""Class labels: their one spelling, the set that all clients share, and their tokens."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from deca_ds.data.rows import RowError
+from deca_ds.data.tokens import shared_length
+from deca_ds.errors import ConfigError, DataError
+
+MAX_LABELS = 1000
+_WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]00?)?", re.ASCII)
+
+
+@lru_cache(maxsize=MAX_LABELS)
+def canonical(label: str) -> str:
+    """One spelling for what tools write in several: 1 and 1.0, true and TRUE."""
+    label = " ".join(label.split())
+    if whole := _WHOLE.fullmatch(label):
+        return whole[1]
+    return label.lower() if label.lower() in ("true", "false") else label
+
+
+def parse_names(entries: Sequence[str] | None) -> dict[str, str]:
+    """Label -> name, from names in order or from `label=name` pairs."""
+    entries = entries or []
+    if len(entries) == 1:
+        entries = entries[0].split(",")
+    paired = all("=" in entry for entry in entries)
+    pairs = [entry.split("=", 1) if paired else [str(index), entry] for index, entry in enumerate(entries)]
+    names = {canonical(label): canonical(name) for label, name in pairs}
+    if len(names) < len(pairs) or not all(names.values()):
+        raise ConfigError(f"'label_names' must give each label one name that is not empty: {list(entries)}")
+    return names
+
+
+def name_of(label: str, names: dict[str, str]) -> str:
+    label = canonical(label)
+    if not label:
+        raise RowError("the label is empty; fill it in or remove the row")
+    if label in names:
+        return names[label]
+    if names and label not in names.values():
+        raise RowError(f"--label-names names {', '.join(names)}, but not the label '{label}'")
+    return label
+
+
+class LabelSet:
+    """Collects labels, and refuses what is more likely a slip than another class."""
+
+    def __init__(self) -> None:
+        self._spellings: dict[str, str] = {}
+
+    def add(self, label: str) -> None:
+        known = self._spellings.setdefault(label.casefold(), label)
+        if known != label:
+            raise RowError(
+                f"the labels '{label}' and '{known}' differ only in case; spell them alike, "
+                "or give each label a name with --label-names LABEL=NAME ..."
+            )
+        if len(self._spellings) > MAX_LABELS:
+            raise RowError(f"more than {MAX_LABELS:,} different labels. For free text, use --answer-column")
+
+    def sorted(self) -> list[str]:
+        labels = sorted(self._spellings.values())
+        numbers = all(_WHOLE.fullmatch(label) for label in labels)
+        return sorted(labels, key=int) if numbers else labels
+
+
+def all_labels(label_lists: Iterable[Sequence[str] | None]) -> list[str] | None:
+    """The sorted union of several `Source.labels`, or None if no file is labelled."""
+    lists = list(label_lists)
+    if all(labels is None for labels in lists):
+        return None
+    union = LabelSet()
+    for labels in lists:
+        if labels is None:
+            raise DataError("some data files are labelled and others are not; give all the same columns")
+        try:
+            for label in labels:
+                union.add(label)
+        except RowError as error:
+            raise DataError(f"across the data files, {error}") from None
+    return union.sorted()
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The answers among which labelled text chooses, in the order of the labels.
+
+    Every answer starts with the same `shared` tokens (often none; for some tokenizers the space before a
+    digit). If the next token tells all labels apart, `deciding` lists it for each, and one forward pass over
+    an example classifies it: the argmax of `logits[example.prompt_length + shared - 1, deciding]`.
+    Otherwise `deciding` is None, and the `Examples.candidates` entry with the least summed loss is the class.
+    """
+
+    labels: tuple[str, ...]
+    #: Tokens of each label as an answer, end-of-text included.
+    answers: tuple[tuple[int, ...], ...]
+
+    @property
+    def shared(self) -> int:
+        return shared_length(self.answers) if len(self.answers) > 1 else 0
+
+    @property
+    def deciding(self) -> list[int] | None:
+        shared = self.shared
+        tokens = [answer[shared] for answer in self.answers]
+        return tokens if len(set(tokens)) == len(tokens) else None

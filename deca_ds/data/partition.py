@@ -1,0 +1,51 @@
+"""Divides examples between training and evaluation, and among clients. Every rank computes the same."""
+
+import numpy as np
+
+from deca_ds.data.examples import Examples
+from deca_ds.errors import DataError
+
+HELD_OUT_SHARE, HELD_OUT_MOST = 0.05, 1000
+
+
+def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
+    """(training, evaluation): a random 5% of the rows for evaluation, at least 1 and at most 1,000."""
+    # By row of the file, so that the turns of one conversation stay on one side.
+    lines = examples.lines
+    rows = np.unique(lines)
+    if len(rows) < 2:
+        raise DataError(
+            "one example cannot serve both training and evaluation; add data, or give --eval-data"
+        )
+    count = min(max(1, round(HELD_OUT_SHARE * len(rows))), HELD_OUT_MOST)
+    held = np.isin(lines, np.random.default_rng([seed, 1]).choice(rows, count, replace=False))
+    return examples.select(~held), examples.select(held)
+
+
+def split(examples: Examples, clients: int, dirichlet: float | None, seed: int) -> list[Examples]:
+    """One part for each client, none of them empty.
+
+    With `dirichlet` None the parts are random and equal. Otherwise each label is divided in proportions drawn
+    from a Dirichlet distribution of that concentration: the smaller it is, the stronger the skew.
+    """
+    if len(examples) < clients:
+        raise DataError(
+            f"{len(examples)} training example(s) cannot be split among {clients} clients; add data"
+        )
+    random = np.random.default_rng([seed, 2])
+    owners = np.empty(len(examples), np.int32)
+    if dirichlet is None:
+        owners[random.permutation(len(examples))] = np.arange(len(examples)) % clients
+    elif examples.choices is None:
+        raise DataError(
+            "--dirichlet skews labels, and this data has none; drop it, or give a file per client"
+        )
+    else:
+        for label in np.unique(examples.classes):
+            members = random.permutation(np.flatnonzero(examples.classes == label))
+            edges = np.cumsum(random.dirichlet(np.full(clients, dirichlet)))[:-1] * len(members)
+            owners[members] = np.searchsorted(edges, np.arange(len(members)) + 0.5)
+        for empty in np.flatnonzero(np.bincount(owners, minlength=clients) == 0):
+            owners[random.choice(np.flatnonzero(owners == np.bincount(owners).argmax()))] = empty
+    ends = np.cumsum(np.bincount(owners))[:-1]
+    return [examples.select(part) for part in np.split(np.argsort(owners, kind="stable"), ends)]
