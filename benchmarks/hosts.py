@@ -73,7 +73,8 @@ def two_hosts(delay_ms: int = 0) -> Iterator[list[Host]]:
         first, second = hosts
         if delay_ms:
             first.run(
-                f"ip tuntap add {INTERFACE} mode tap; ip tuntap add far mode tap; exec >{folder}/wire.log 2>&1\n"
+                f"ip tuntap add {INTERFACE} mode tap; ip tuntap add far mode tap\n"
+                f"exec >{folder}/wire.log 2>&1\n"
                 f"vde_switch --daemon --hub --tap {INTERFACE} --sock {folder}/wire\n"
                 f"setsid -f sh -c 'sleep infinity | wirefilter -v {folder}/wire:tap://far -d {delay_ms}'\n"
                 "ip link set far up; until ip link show far | grep -q LOWER_UP; do sleep 0.1; done"

@@ -70,6 +70,10 @@ def fault(error: DecaError) -> dict[str, list[str]]:
     return {_FAULT: [type(error).__name__, str(error)]}
 
 
+def is_fault(value: Any) -> bool:
+    return isinstance(value, dict) and _FAULT in value
+
+
 def is_shared(error: DecaError) -> bool:
     """Whether a `gather` raised `error`, so that every rank has it already."""
     return _FAULT in vars(error)
@@ -78,9 +82,7 @@ def is_shared(error: DecaError) -> bool:
 def decode(texts: Mapping[Peer, str | bytes]) -> dict[Peer, Any]:
     """The result of a `gather` from each rank's JSON."""
     values = {peer: json.loads(texts[peer]) for peer in sorted(texts)}
-    faults = {
-        peer: value[_FAULT] for peer, value in values.items() if isinstance(value, dict) and _FAULT in value
-    }
+    faults = {peer: value[_FAULT] for peer, value in values.items() if is_fault(value)}
     if not faults:
         return values
     peer, (kind, message) = next(iter(faults.items()))

@@ -20,6 +20,7 @@ MAX_VALUE_BYTES = 8 * 2**20 - 64  # the store refuses more in one request
 _BEAT = 1.0  # seconds between signs of life
 _DEAD_AFTER = 60.0  # without one; generous, because a long call that holds the GIL delays them
 _GRACE = 5.0  # that the store's host allows the others for reading, and they allow it for answering
+_FAULT_PATIENCE = 15.0  # that a rank with an error waits for the others before it raises alone
 _LEFT = -(2**40)  # added to the heartbeat of a rank that leaves
 
 
@@ -39,12 +40,18 @@ class Roster:
         self._heart.start()
 
     def gather(self, value: Any) -> dict[Peer, Any]:
-        text = json.dumps(value)
-        if len(text) > MAX_VALUE_BYTES:
-            text = json.dumps(
-                messages.fault(DecaError(f"cannot gather {len(text)} bytes; the limit is 8 MiB"))
-            )
-        lines = self._ask(lambda: self._exchange(text), self.timeout + _GRACE)
+        if (size := len(text := json.dumps(value))) > MAX_VALUE_BYTES:
+            return self.gather(messages.fault(DecaError(f"cannot gather {size} bytes; the limit is 8 MiB")))
+        failed = messages.is_fault(value)
+        # The others may be stuck in a collective that this rank will never enter. If they are merely slow,
+        # they find its error in the store.
+        seconds = min(self.timeout, _FAULT_PATIENCE) if failed else self.timeout
+        try:
+            lines = self._ask(lambda: self._exchange(text, seconds), seconds + _GRACE)
+        except LinkError:
+            if not failed:
+                raise
+            lines = dict.fromkeys(range(len(self.peers)), b"null") | {self.rank: text.encode()}
         return messages.decode({self.peers[rank]: line for rank, line in lines.items()})
 
     def close(self) -> None:
@@ -73,12 +80,12 @@ class Roster:
         except dist.DistError as error:
             raise messages.gone(self.peers[:1]) from error
 
-    def _exchange(self, text: str) -> dict[int, bytes]:
+    def _exchange(self, text: str, seconds: float) -> dict[int, bytes]:
         self._round += 1
         key = f"gather/{self._round}"
         self.store.append(key, f"{self.rank} {text}\n")
         if self.store.add(f"{key}/written", 1) < len(self.peers):
-            self._await(key)
+            self._await(key, seconds)
         lines = self._lines(key)
         if self.store.add(f"{key}/read", 1) == len(self.peers):
             for name in (key, f"{key}/written", f"{key}/read"):
@@ -89,7 +96,7 @@ class Roster:
         pairs = (line.split(b" ", 1) for line in self.store.get(key).splitlines())
         return {int(rank): text for rank, text in pairs}
 
-    def _await(self, key: str) -> None:
+    def _await(self, key: str, seconds: float) -> None:
         start = looked = time.monotonic()
         heard: dict[int, tuple[int, float]] = {}
         while self.store.add(f"{key}/written", 0) < len(self.peers):
@@ -106,8 +113,8 @@ class Roster:
                     heard[rank] = pulse, now
             if dead := [self.peers[rank] for rank in missing if now - heard[rank][1] > _DEAD_AFTER]:
                 raise messages.gone(dead)
-            if missing and now - start > self.timeout:
-                raise messages.silent([self.peers[rank] for rank in missing], self.timeout)
+            if missing and now - start > seconds:
+                raise messages.silent([self.peers[rank] for rank in missing], seconds)
 
     def _pulses(self, ranks: list[int]) -> dict[int, int]:
         pulses = {rank: self.store.add(f"pulse/{rank}", 0) for rank in ranks}

@@ -144,6 +144,20 @@ def test_gathers_leave_no_keys_behind_and_have_a_size_limit():
     assert max(run_ranks(2, _many_gathers)) <= 6  # two gathers may be under way
 
 
+def _fail_beside_a_slow_client(folder):
+    world, roster._FAULT_PATIENCE = join(2), 0.1
+    with pytest.raises(ConfigError) as caught, world.together():
+        if world.client == 1:
+            raise ConfigError("bad")
+        _await(folder / "raised")
+    (folder / "raised").touch()
+    return str(caught.value)
+
+
+def test_an_error_does_not_wait_for_a_slow_client_and_still_reaches_it(tmp_path):
+    assert run_ranks(2, _fail_beside_a_slow_client, tmp_path) == ["client 1: bad"] * 2
+
+
 def _lose_a_rank(victim, how):
     """The victim is a child process, so that the rank itself survives to report."""
     if int(os.environ["RANK"]) == victim:
