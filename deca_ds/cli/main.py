@@ -3,20 +3,23 @@
 Each command is one module of this package, listed in `COMMANDS`, with two functions:
 
     def add_arguments(parser: ArgumentParser) -> None
-    def run(args: Namespace) -> int | None     # the exit code; `args.local_rank` is the launcher's, or None
+    def run(args: Namespace) -> int | None     # the exit code
 
+Beside its own arguments a command finds `args.local_rank` (the launcher's, or None) and `args.argv`.
 Only the chosen command is imported. It imports torch and the like inside `run`, so that `--help` is quick.
 """
 
 import logging
-import os
 import sys
 import time
-from argparse import ArgumentParser
+import traceback
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
+from typing import NoReturn
 
+from deca_ds import launcher
 from deca_ds.errors import ConfigError, DecaError
 
 COMMANDS = {
@@ -25,36 +28,54 @@ COMMANDS = {
     "run": "Run your own training script with DECA, unedited.",
     "selftest": "Check the devices and the links between clients.",
 }
-_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _GRACE_SECONDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
     _log_to_stderr()
+    place, code = launcher.Placement(), 1
     try:
-        name = next((word for word in argv if word in COMMANDS), None)
-        parser = ArgumentParser(
-            prog="deca-ds", description="Serverless full-parameter fine-tuning.", allow_abbrev=False
-        )
-        parser.add_argument("--local_rank", type=int, metavar="N", help="Added by the deepspeed launcher.")
-        commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-        parsers = {
-            command: commands.add_parser(command, help=summary, description=summary, allow_abbrev=False)
-            for command, summary in COMMANDS.items()
-        }
-        if name is not None:
-            import_module(f"deca_ds.cli.{name}").add_arguments(parsers[name])
-        args, unknown = parser.parse_known_args(argv)
-        if unknown:
-            raise ConfigError(_describe_unknown(unknown[0], parsers[args.command]))
-        return import_module(f"deca_ds.cli.{args.command}").run(args) or 0
+        place = launcher.discover()
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        code = import_module(f"deca_ds.cli.{args.command}").run(args) or 0
     except DecaError as error:
-        _let_first_rank_speak()
+        # Most errors strike every rank, and a launcher ends the others once a host's first rank has exited.
+        # So the others wait, and only an error of their own survives to be printed.
+        time.sleep(_GRACE_SECONDS if place.local_rank else 0)
         print(f"deca-ds: error: {error}", file=sys.stderr, flush=True)
-        return 1
     except KeyboardInterrupt:
-        return 130
+        code = 130
+    except SystemExit as request:  # from --help, or from a user's script
+        code = int(bool(request.code))
+        raise
+    except Exception:
+        traceback.print_exc()
+    finally:
+        if code:
+            launcher.report_failure()
+    return code
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parse(argv: list[str]) -> Namespace:
+    parser = _Parser(prog="deca-ds", description="Serverless full-parameter fine-tuning.", allow_abbrev=False)
+    parser.add_argument("--local_rank", type=int, metavar="N", help="Added by the deepspeed launcher.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parsers = {
+        command: commands.add_parser(command, help=summary, description=summary, allow_abbrev=False)
+        for command, summary in COMMANDS.items()
+    }
+    if name := next((word for word in argv if word in COMMANDS), None):
+        import_module(f"deca_ds.cli.{name}").add_arguments(parsers[name])
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        raise ConfigError(_describe_unknown(unknown[0], parsers[args.command]))
+    args.argv = argv
+    return args
 
 
 def _describe_unknown(word: str, parser: ArgumentParser) -> str:
@@ -62,16 +83,6 @@ def _describe_unknown(word: str, parser: ArgumentParser) -> str:
     close = get_close_matches(flag, list(parser._option_string_actions), n=1)
     hint = f"did you mean '{close[0]}'?" if close else f"see `{parser.prog} --help`"
     return f"unknown argument '{flag}' ({hint})"
-
-
-def _let_first_rank_speak() -> None:
-    """Most errors strike every rank, and a launcher ends the others once the host's first rank has exited.
-
-    So the others wait, and only an error of their own survives to be printed.
-    """
-    rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), "0")
-    if rank != "0":
-        time.sleep(_GRACE_SECONDS)
 
 
 def _log_to_stderr() -> None:

@@ -1,0 +1,1 @@
+"""The `train` command's run: its settings, its launch, the loop and its results."""
