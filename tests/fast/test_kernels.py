@@ -1,6 +1,8 @@
 """The C kernels and every fallback compute the same attention, norms and losses."""
 
 import logging
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,3 +139,22 @@ def test_builds_for_older_processors_are_right_too(without, compiler):
     compiler(f"cc -mno-{without}")
     assert native.serves(torch.zeros(1, dtype=torch.bfloat16))
     check_attention(torch.bfloat16, [150, 70, 3], 20, 3, 20, 1.0, 70)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_gpu_route_hands_flash_attention_the_right_examples(window):
+    """Only the kernel is stood in for: torch checks the call against the operator's real schema."""
+
+    def kernel(q, k, v, bounds, same, longest, also, dropout, causal, debug, *, scale, **reach):
+        assert causal and bounds.dtype == torch.int32 and longest == bounds.diff().max()
+        rows = [torch.arange(*pair).numpy() for pair in pairwise(bounds.tolist())]
+        still = (torch.ones(len(q), 2), torch.zeros(len(q), 2))
+        seen = 1 + reach.get("window_size_left", longest)
+        return reference(SimpleNamespace(rows=rows), q, k, v, still, seen).float(), *[torch.empty(0)] * 4
+
+    stream = Stream(Batch(**flat(draw(shared=4)), attention_mask=None).examples, torch.device("cpu"), True)
+    q, k, v = (torch.randn(stream.size, heads, 8) for heads in (4, 2, 2))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", kernel, "CPU")
+        actual = attention._flash(stream, q, k, v, 0.3, window)
+    assert_same(actual, attention.attend(stream, q, k, v, None, 0.3, window, 0.0))

@@ -1,0 +1,1 @@
+"""Tokens per second and memory of DECA beside BAdam, LoRA and ZeRO AdamW. See docs/performance.md."""

@@ -1,0 +1,125 @@
+"""Runs the contenders in turn, several rounds over, and prints Markdown tables."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed import models, report, trial, workloads
+from benchmarks.speed.contenders import ENTRIES, OURS, PEERS
+from deca_ds.errors import DecaError
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    gpus = torch.cuda.device_count()
+    native = gpus or torch.cpu._is_avx512_bf16_supported()
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        help="folder with the workloads' files; unset: random tokens and weights, no network",
+    )
+    add(
+        "--models",
+        nargs="+",
+        choices=models.SHAPES,
+        default=["qwen2-1.5b", "llama-3.1-8b"] if gpus else ["smollm2-135m"],
+    )
+    add("--workloads", nargs="+", choices=workloads.WORKLOADS, default=list(workloads.WORKLOADS))
+    add("--contenders", nargs="+", choices=ENTRIES, default=[*OURS, *PEERS])
+    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16" if native else "float32")
+    add("--blocks", type=int, default=5, help="blocks to train, at evenly spaced depths; 0: every parameter")
+    add("--inner-steps", type=positive, help="steps on each block; unset: 8 on a GPU, else 2 (1 on 'long')")
+    add("--batch-size", type=positive, help="examples for each process; unset: 16, 4 and 1")
+    add("--rounds", type=positive, default=2, help="how often each contender runs")
+    add(
+        "--processes",
+        type=int,
+        choices=[1, 2],
+        default=1 if gpus == 1 else 2,
+        help="clients, one device each",
+    )
+    add(
+        "--results",
+        type=Path,
+        help="JSON Lines file that gains each row; rows in it already are not run again",
+    )
+    add(
+        "--clock", choices=["seconds", "cpu_seconds"], default="seconds", help="CPU time suits a busy machine"
+    )
+    add("--gpu-tests", action="store_true", help="run tests/gpu first")
+    args = parser.parse_args()
+    if args.blocks < 0:
+        parser.error("--blocks must be 0 or more")
+    return args
+
+
+def trials(args: argparse.Namespace) -> Iterator[tuple[dict[str, object], trial.Trial]]:
+    threads = max(1, len(os.sched_getaffinity(0)) // args.processes)
+    examples = {name: workloads.load(name, args.data) for name in args.workloads}
+    for number in range(args.rounds):
+        for model in args.models:
+            blocks = models.blocks_of(model, args.blocks)
+            for name in args.workloads:
+                steps = args.inner_steps or (8 if torch.cuda.is_available() else 1 if name == "long" else 2)
+                size = args.batch_size or workloads.WORKLOADS[name].batch_size
+                feeds = workloads.feeds(examples[name], size, steps, len(blocks), args.processes)
+                # Backwards in every other round, so that drift in the machine's speed favours nobody.
+                for contender in args.contenders[:: -1 if number % 2 else 1]:
+                    key = {"model": model, "dtype": args.dtype, "workload": name, "contender": contender}
+                    key |= {
+                        "round": number,
+                        "sizes": [len(blocks), steps, size, args.processes, bool(args.data)],
+                    }
+                    settings = (
+                        model,
+                        bool(args.data),
+                        args.dtype,
+                        blocks,
+                        steps,
+                        feeds,
+                        threads,
+                        number == 0,
+                    )
+                    yield key, trial.Trial(contender, *settings)
+
+
+def main() -> int:
+    args = parse()
+    failed = args.gpu_tests and subprocess.call([sys.executable, "-m", "pytest", "tests/gpu"]) != 0
+    earlier = []
+    if args.results and args.results.exists():
+        earlier = [json.loads(line) for line in args.results.read_text().splitlines()]
+    rows: list[report.Row] = []
+    for key, planned in trials(args):
+        row = next((row for row in earlier if key.items() <= row.items() and "failure" not in row), None)
+        if row is None:
+            row = key | trial.run(planned)
+            if args.results:
+                args.results.parent.mkdir(parents=True, exist_ok=True)
+                with args.results.open("a") as file:
+                    print(json.dumps(row), file=file)
+        rows.append(row)
+        outcome = row.get("failure") or f"{row['tokens'] / row[args.clock]:,.0f} tokens/s"
+        print(f"{row['model']} {row['workload']} {row['contender']}: {outcome}", file=sys.stderr)
+    print(report.tables(rows, args.clock))
+    return int(failed or any("failure" in row for row in rows))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except DecaError as error:
+        sys.exit(str(error))

@@ -1,0 +1,42 @@
+"""The fast step on a GPU: flash attention over the flat stream, compiled kernels, and no waiting."""
+
+import copy
+
+import pytest
+import torch
+
+from deca_ds import fast_step
+from deca_ds.watch import watch
+from tests.fast.models import blocks, build, draw, flat, outcome, stock_loss, train_only
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+EXAMPLES = draw((90, 3, 140, 17), shared=6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gpt2", "neox"])
+def test_gradients_are_as_close_to_fp64_as_the_stock_forward_s(name, dtype):
+    exact = build(name, tied=True).to("cuda", torch.float64)
+    stock, model = (copy.deepcopy(exact).to(dtype) for _ in range(2))
+    fast_step(model)
+    expected = outcome(exact, stock_loss(exact, EXAMPLES))
+
+    def error(found):
+        return sum((value - expected[key]).square().sum() for key, value in found.items()).sqrt()
+
+    allowed = 2 * error(outcome(stock, stock_loss(stock, EXAMPLES))) + 1e-5
+    assert error(outcome(model, model(**flat(EXAMPLES)).loss)) < allowed
+
+
+def test_a_pass_never_makes_the_host_wait():
+    model = build().to("cuda", torch.bfloat16)
+    cache = fast_step(model).cache
+    train_only(model, blocks(model)[2])
+    watch(model).active = frozenset(blocks(model)[2])
+    model(**flat(EXAMPLES)).loss.backward()  # compiles
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(**flat([*EXAMPLES, *draw((50,), seed=1)])).loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cache.hits == len(EXAMPLES)
