@@ -7,6 +7,7 @@ extends the text so far; a template that rewrites earlier turns gives an example
 
 import json
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -25,6 +26,8 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 _MARK = "\ue000"
+# Some templates print the date. With the real one, a run resumed tomorrow would find other examples.
+_TODAY = datetime(2025, 1, 1)
 
 
 class Chat:
@@ -60,8 +63,10 @@ class Chat:
                 yield fitted(draft, self._limit)
                 text, draft = "", Draft(line, [], [])
             # The template writes the beginning-of-text token itself, so the tokenizer must add none.
-            (context,) = (self._tokens.following if text else self._tokens.bare)([prompt[len(text) :]])
-            (answer,) = self._tokens.following([reply])
+            context = (
+                self._tokens.after(text, prompt[len(text) :]) if text else self._tokens.bare([prompt])[0]
+            )
+            answer = self._tokens.after(prompt, reply)
             draft.ids.extend(context + answer)
             draft.supervised.extend([False] * len(context) + [True] * len(answer))
             text = prompt + reply
@@ -94,6 +99,7 @@ class Chat:
                 chat_template=self.template(tools),
                 add_generation_prompt=prompting,
                 tokenize=False,
+                strftime_now=_TODAY.strftime,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RowError(f"the model's chat template refuses this conversation: {error}") from None

@@ -1,6 +1,7 @@
 """Class labels: their one spelling, the set that all clients share, and their tokens."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,13 +11,13 @@ from deca_ds.data.tokens import shared_length
 from deca_ds.errors import ConfigError, DataError
 
 MAX_LABELS = 1000
-_WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]00?)?", re.ASCII)
+_WHOLE = re.compile(r"\+?(-?\d{1,18})(?:[.,]00?)?", re.ASCII)
 
 
 @lru_cache(maxsize=MAX_LABELS)
 def canonical(label: str) -> str:
     """One spelling for what tools write in several: 1 and 1.0, true and TRUE."""
-    label = " ".join(label.split())
+    label = " ".join(unicodedata.normalize("NFC", label).split())
     if whole := _WHOLE.fullmatch(label):
         return whole[1]
     return label.lower() if label.lower() in ("true", "false") else label

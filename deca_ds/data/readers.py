@@ -42,7 +42,7 @@ def open_reader(name: str, is_header: Callable[[list[str]], bool], class_names: 
     suffix = path.suffix.lower()
     hub = _HUB_NAME.fullmatch(name)
     # What looks like a misspelt local path never goes to the network.
-    if path.is_dir() or (hub and suffix not in SUFFIXES and not Path(hub["owner"]).exists()):
+    if path.is_dir() or (hub and not suffix[1:].isalpha() and not Path(hub["owner"]).exists()):
         return _open_dataset(name, None if path.is_dir() else hub, class_names)
     if not path.is_file():
         fault = "is not a regular file" if path.exists() else "does not exist"

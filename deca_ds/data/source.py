@@ -13,7 +13,7 @@ from deca_ds.data.config import DataConfig
 from deca_ds.data.labels import LabelSet, all_labels
 from deca_ds.data.readers import Reader, open_reader, reading
 from deca_ds.data.recognise import recognise, unused
-from deca_ds.data.rows import RowError, Rows
+from deca_ds.data.rows import MAX_LINE, RowError, Rows
 from deca_ds.data.scratch import digest, shared_table
 from deca_ds.data.shapes import Shape
 from deca_ds.errors import DataError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("deca_ds")
 
 FIRST_ROWS = 1000
-MAX_ROWS = 50_000_000
+MAX_BYTES = 16 * 2**30
 # Bounds on a record batch, and so on the memory that reading and tokenizing take.
 BATCH_ROWS, BATCH_CHARACTERS = 4096, 2**19
 SCHEMA = pa.schema({"line": pa.int64(), "text": pa.string(), "answer": pa.string()})
@@ -107,7 +107,12 @@ def _reader(name: str, config: DataConfig) -> Reader:
             return False
         return True
 
-    return open_reader(name, is_header, class_names=not config.label_names)
+    reader = open_reader(name, is_header, class_names=not config.label_names)
+    if sum(file.stat().st_size for file in reader.files) > MAX_BYTES:
+        raise DataError(
+            f"{name} is over the limit of {MAX_BYTES // 2**30} GiB; give each client a part of it"
+        )
+    return reader
 
 
 def _start(name: str, reader: Reader, config: DataConfig) -> tuple[Shape, Rows, list[str]]:
@@ -127,11 +132,11 @@ def _start(name: str, reader: Reader, config: DataConfig) -> tuple[Shape, Rows, 
 
 def _validated(name: str, reader: Reader, shape: Shape, rows: Rows) -> Iterator[tuple[int, str, str]]:
     labels = LabelSet()
-    for count, (line, row) in enumerate(rows, 1):
-        if count > MAX_ROWS:
-            raise DataError(f"{name} has more than {MAX_ROWS:,} rows; give each client a part of it")
+    for line, row in rows:
         try:
             text, answer = shape.read(row)
+            if len(text) + len(answer) > MAX_LINE:
+                raise RowError(f"longer than {MAX_LINE:,} characters; split it")
             (text + answer).encode()
             if shape.kind == "labelled":
                 labels.add(answer)

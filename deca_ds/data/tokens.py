@@ -56,6 +56,11 @@ class Tokens:
                     found[index] = ids[len(head) :]
         return [found[index] for index in range(len(texts))]
 
+    def after(self, before: str, text: str) -> Ids:
+        """Like `following`, for text behind a special token, which may add or swallow a space."""
+        head, ids = self.bare([before[-64:], before[-64:] + text])
+        return ids[len(head) :] if ids[: len(head)] == head else self.following([text])[0]
+
     def ended(self, ids: Ids) -> Ids:
         return ids if ids[-1:] == [self.eos] else [*ids, self.eos]
 
