@@ -84,7 +84,8 @@ class DecaConfig(Settings):
         0.0, ge=0, description="Clip each client's gradient of the active block to this norm; 0 is off."
     )
     signal: Signal = Field(
-        "gradient", description="Consensus signal fed to the moments: in gradient units, as published, or none."
+        "gradient",
+        description="Consensus signal fed to the moments: in gradient units, as published, or none.",
     )
     consensus_betas: tuple[Beta, Beta] = Field(
         (0.9, 0.999), description="Share of each moment kept when the consensus signal is mixed in."
@@ -104,7 +105,8 @@ class DecaConfig(Settings):
         None, description="Most elements in a block; larger ones are split. Unset: fitted to the device."
     )
     blocks: list[list[str]] | None = Field(
-        None, description="Your own blocks, in order: for each, names or glob patterns of modules or parameters."
+        None,
+        description="Your own blocks, in order: for each, names or glob patterns of modules or parameters.",
     )
 
     topology: GraphName | OwnGraph = Field("ring", description="Who gossips with whom.")

@@ -1,6 +1,7 @@
 """What the optimizer tells the forward pass of its model, without either importing the other."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from torch import nn
 
@@ -8,7 +9,11 @@ from torch import nn
 class Watch:
     """One per model. Parameters go by their names in `model.named_parameters()`, tied ones by their first."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainable: frozenset[str] | None = None) -> None:
+        #: What the user left trainable, for as long as an optimizer has frozen part of it.
+        self.trainable = trainable
+        #: The DECA optimizer that trains the model.
+        self.optimizer: Any = None
         #: Parameters of the active block; None until a DECA optimizer takes the model.
         self.active: frozenset[str] | None = None
         #: Waits for gossip in flight and writes its result. Cheap when there is none.
@@ -22,9 +27,13 @@ class Watch:
         for listener in self.listeners:
             listener(names)
 
-    def __reduce__(self) -> tuple[type["Watch"], tuple[()]]:
-        # A copy of the model belongs to no optimizer.
-        return Watch, ()
+    def forget_optimizer(self) -> None:
+        self.trainable = self.optimizer = self.active = None
+        self.settle = _nothing
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model belongs to no optimizer, but must not pass for one that the user froze.
+        return Watch, (self.trainable,)
 
 
 def watch(model: nn.Module) -> Watch:

@@ -1,0 +1,67 @@
+"""The DECA update rule, on flat fp32 tensors. Gossip happens between its two halves."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from deca_ds.algorithm.tiles import tiles
+from deca_ds.config import Signal
+
+
+class Rates(NamedTuple):
+    """A parameter group's settings at one step."""
+
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+
+
+def adam_step(
+    x: Tensor, g: Tensor, m: Tensor, v: Tensor, rates: Rates, *, taken: Tensor, divisor: Tensor, skip: Tensor
+) -> None:
+    """In one fused pass, with g divided by `divisor` and r = `taken`; nothing changes where `skip` is 1:
+
+    m' = a1*m + (1-a1)*g        v' = a2*v + (1-a2)*g*g
+    x' = x*(1 - lr*decay) - lr * (m' / (1 - a1^(r+1))) / (sqrt(v' / (1 - a2^(r+1))) + eps)
+    """
+    adamw(
+        [x], [g], [m], [v], [], [taken.clone()],
+        fused=True, grad_scale=divisor, found_inf=skip, amsgrad=False, maximize=False,
+        lr=rates.lr, beta1=rates.betas[0], beta2=rates.betas[1], eps=rates.eps, weight_decay=rates.weight_decay,
+    )  # fmt: skip
+
+
+def consensus_step(
+    x: Tensor,
+    pull: Tensor,
+    m: Tensor,
+    v: Tensor,
+    rates: Rates,
+    *,
+    taken: Tensor,
+    signal: Signal,
+    betas: tuple[float, float],
+) -> None:
+    """Apply `pull` = sum of w[i][j] * (x'[j] - x'[i]), and feed the whole move to the moments (BMA).
+
+    Adam's share of the move is rebuilt from the moments, so the old x needs no buffer. `pull` is used up.
+    """
+    if signal == "none" or (signal == "gradient" and rates.lr == 0):
+        x.add_(pull)
+        return
+    m_scale, v_scale = (1 / (1 - beta ** taken.clamp(min=1).double()) for beta in rates.betas)
+    m_scale, v_scale = m_scale.float(), v_scale.sqrt().float()
+    for x_, h, m_, v_ in tiles(x, pull, m, v):
+        x_.add_(h)  # x+ = x' + pull
+        denominator = v_.sqrt().mul_(v_scale).add_(rates.eps)
+        if signal == "paper":
+            # h = x+ - x
+            h.addcdiv_(m_ * m_scale, denominator, value=-rates.lr)
+        else:
+            # h = -(x+ - x) / lr * denominator: the gradient that would have made this move. The pull counts
+            # for at most one step, or a decayed lr and coding noise would inflate v without bound.
+            h.div_(-rates.lr).clamp_(-1, 1).mul_(denominator).addcmul_(m_, m_scale)
+        m_.lerp_(h, 1 - betas[0])  # m = b1*m' + (1-b1)*h
+        v_.mul_(betas[1]).addcmul_(h, h, value=1 - betas[1])  # v = b2*v' + (1-b2)*h*h

@@ -1,0 +1,155 @@
+"""The two exchanges between clients, on flat buffers: gossip, and the exact average that closes a block."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, pairwise, starmap
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from deca_ds.algorithm.topology import Topology
+from deca_ds.gossip.codec import GROUP, Codec
+from deca_ds.sharding.base import Layout
+from deca_ds.sharding.lanes import Lane
+from deca_ds.transport.base import Peer, Pending, Stamp, Transport
+
+#: Elements that one post may receive, from all neighbours together.
+CHUNK_BUDGET = 2**22
+GOSSIP, UP, DOWN = range(3)
+
+Result = TypeVar("Result")
+
+
+class Mixer:
+    """Works chunk by chunk with two posts in flight, so coding overlaps sending and buffers stay small.
+
+    `layouts` and `shares` say, for each client, how it shards and how much it counts.
+    """
+
+    def __init__(
+        self, transport: Transport, topology: Topology, layouts: Sequence[Layout], shares: Sequence[float]
+    ) -> None:
+        self.transport = transport
+        self.topology = topology
+        self.layouts = layouts
+        self.shares = shares
+        self.client = transport.me.client
+        self._chunk = max(1, CHUNK_BUDGET // max(1, topology.max_degree) // GROUP) * GROUP
+        self._below = {child: self._share_of_subtree(child) for child in topology.children(self.client)}
+
+    def connect(self, lanes: Iterable[Lane]) -> None:
+        neighbours = self.topology.neighbours(self.client)
+        peers = {self._peer(client, lane) for lane in lanes for client in neighbours}
+        self.transport.connect(sorted(peers))
+
+    def gossip(
+        self,
+        x: Tensor,
+        pull: Tensor,
+        lanes: Sequence[Lane],
+        stamp: Stamp,
+        turn: int,
+        coding: tuple[Codec, Tensor, Tensor] | None = None,
+    ) -> None:
+        """pull = sum over neighbours j of w[i][j] * (x[j] - x[i]): exactly zero where the clients agree.
+
+        With `coding` (codec, start, residual), each client's decoded message stands for its x on both
+        ends of a link, so the mean is kept whatever the coding error.
+        """
+        # Scaling a client's row by 1 / share keeps the mean weighted by shares, on directed graphs too.
+        damping = min(self.shares) / self.shares[self.client]
+        weights = {j: w * damping for j, w in sorted(self.topology.sources(self.client, turn).items())}
+        targets = self.topology.targets(self.client, turn)
+
+        def exchange(lane: Lane, place: slice) -> tuple[Pending, Callable[[], None]]:
+            own = message = x[place]
+            if coding:
+                codec, start, residual = coding
+                wanted = residual[place].add_(own - start[place])
+                message = codec.encode(wanted)
+                own = codec.decode(message, len(own))
+                wanted.sub_(own)
+            inbox = {self._peer(j, lane): torch.empty_like(message) for j in weights}
+            outbox = {self._peer(j, lane): message for j in targets}
+
+            def mix() -> None:
+                total = pull[place].zero_()
+                for peer, received in inbox.items():
+                    theirs = coding[0].decode(received, len(own)) if coding else received
+                    total.add_(theirs.sub_(own), alpha=weights[peer.client])
+
+            return self.transport.post(stamp._replace(phase=GOSSIP), outbox, inbox), mix
+
+        for mix in _pipeline(starmap(exchange, self._chunks(lanes))):
+            mix()
+
+    def average(
+        self, x: Tensor, lanes: Sequence[Lane], stamp: Stamp, coding: tuple[Codec, Tensor] | None = None
+    ) -> None:
+        """Replace `x` by the clients' weighted mean, bit-identical on all of them.
+
+        Means of subtrees flow up a spanning tree and the root's flows down. With `coding` (codec, start),
+        every client, the root included, ends on what the root's message decodes to.
+        """
+        if len(self.shares) == 1:
+            return
+        parent = self.topology.parent(self.client)
+        parents = [] if parent is None else [parent]
+
+        def pack(place: slice) -> Tensor:
+            return coding[0].encode(x[place] - coding[1][place]) if coding else x[place]
+
+        def unpack(message: Tensor, place: slice) -> Tensor:
+            return coding[0].decode(message, len(x[place])).add_(coding[1][place]) if coding else message
+
+        def receive(clients: Collection[int], phase: int) -> Iterator[tuple[Lane, slice, dict[Peer, Tensor]]]:
+            """Chunk by chunk, asking for the next one first: a request costs a round trip."""
+
+            def ask(lane: Lane, place: slice) -> tuple[Pending, tuple[Lane, slice, dict[Peer, Tensor]]]:
+                count = len(x[place])
+                size, dtype = (coding[0].message_size(count), torch.uint8) if coding else (count, x.dtype)
+                inbox = {self._peer(j, lane): x.new_empty(size, dtype=dtype) for j in clients}
+                return self.transport.post(stamp._replace(phase=phase), {}, inbox), (lane, place, inbox)
+
+            return _pipeline(ask(lane, place) for lane, place in self._chunks(lanes))
+
+        def send(clients: Collection[int], lane: Lane, message: Tensor, phase: int) -> tuple[Pending, None]:
+            outbox = {self._peer(j, lane): message for j in clients}
+            return self.transport.post(stamp._replace(phase=phase), outbox, {}), None
+
+        def up(lane: Lane, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
+            share = self.shares[self.client]
+            for peer, message in inbox.items():
+                share += self._below[peer.client]
+                x[place].lerp_(unpack(message, place), self._below[peer.client] / share)
+            return send(parents, lane, pack(place) if parents else x[place], UP)
+
+        def down(lane: Lane, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
+            (message,) = inbox.values() if parents else [pack(place)]
+            x[place] = unpack(message, place)
+            return send(self._below, lane, message, DOWN)
+
+        list(_pipeline(starmap(up, receive(self._below, UP))))
+        list(_pipeline(starmap(down, receive(parents, DOWN))))
+
+    def _peer(self, client: int, lane: Lane) -> Peer:
+        return Peer(client, lane.holders[self.layouts[client]])
+
+    def _chunks(self, lanes: Sequence[Lane]) -> Iterator[tuple[Lane, slice]]:
+        for lane in lanes:
+            for start in range(lane.place.start, lane.place.stop, self._chunk):
+                yield lane, slice(start, min(start + self._chunk, lane.place.stop))
+
+    def _share_of_subtree(self, top: int) -> float:
+        members = [top]
+        for member in members:
+            members += self.topology.children(member)
+        return sum(self.shares[member] for member in members)
+
+
+def _pipeline(posts: Iterable[tuple[Pending, Result]]) -> Iterator[Result]:
+    """Yield each post's companion once the post is done, having started the next."""
+    for current, _ in pairwise(chain(posts, [None])):
+        assert current is not None
+        current[0].wait()
+        yield current[1]

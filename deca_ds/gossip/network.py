@@ -1,0 +1,66 @@
+"""One rank's view of the other clients: how they shard, how much they count, and what it sends them."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from deca_ds.algorithm.pieces import Piece
+from deca_ds.algorithm.schedule import Position
+from deca_ds.algorithm.topology import build_topology
+from deca_ds.config import DecaConfig
+from deca_ds.gossip.codec import CODECS
+from deca_ds.gossip.mixer import Mixer
+from deca_ds.sharding.base import Layout, Shards
+from deca_ds.sharding.lanes import Lane, arrange
+from deca_ds.sharding.state import BlockState
+from deca_ds.transport.base import Peer, Stamp
+from deca_ds.world import World
+
+#: Members never change during a run, so there is a single membership epoch.
+EPOCH = 0
+
+
+class Network:
+    def __init__(
+        self, world: World, config: DecaConfig, shards: Shards, shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        self.config = config
+        self.topology = build_topology(config.topology, world.clients, config.seed)
+        told = world.gather([shards.layout, config.client_weight])
+        firsts = [told[Peer(client, 0)] for client in range(world.clients)]
+        self.layouts = [Layout(*layout) for layout, _ in firsts]
+        self._mixer = Mixer(world.transport, self.topology, self.layouts, [share for _, share in firsts])
+        pieces = [Piece(name, shape) for name, shape in shapes.items()]
+        self._mixer.connect(arrange(pieces, self.layouts, shards.layout, shards.rank)[1])
+
+    def gossips_at(self, position: Position) -> bool:
+        """Not before a closing average, which would give the same result without it."""
+        if position.last and self.config.closing_average:
+            return False
+        alone = self.topology.clients == 1 and self.config.signal != "paper"
+        return not alone and (position.inner + 1) % self.config.gossip_every == 0
+
+    def gossip(self, state: BlockState, position: Position, step: int) -> Tensor:
+        """The pull of the neighbours on the master weights, in the state's scratch buffer."""
+        coding = None
+        if codec := CODECS[self.config.compression]:
+            assert state.start is not None and state.residual is not None
+            coding = codec, state.start, state.residual
+        # Consecutive within a visit, so that a time-varying graph goes through its whole period.
+        turn = position.visit + position.inner // self.config.gossip_every
+        stamp = Stamp(EPOCH, position.block, step, 0)
+        self._mixer.gossip(state.master, state.gradient, state.flat.lanes, stamp, turn, coding)
+        return state.gradient
+
+    def average(
+        self, values: Tensor, lanes: list[Lane], block: int, step: int, start: Tensor | None = None
+    ) -> Tensor:
+        """In place. Given the block's common `start`, messages may be coded against it."""
+        codec = CODECS[self.config.closing_compression]
+        coding = (codec, start) if codec and start is not None else None
+        self._mixer.average(values, lanes, Stamp(EPOCH, block, step, 0), coding)
+        return values
+
+    def average_among_first_ranks(self, values: Tensor, block: int, step: int) -> Tensor:
+        lane = Lane(dict.fromkeys(self.layouts, 0), slice(0, len(values)))
+        return self.average(values, [lane], block, step)

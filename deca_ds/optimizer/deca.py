@@ -1,0 +1,372 @@
+"""The optimizer."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from deca_ds.algorithm.schedule import Position, Schedule, tabulate_rates
+from deca_ds.algorithm.update import Rates, adam_step, consensus_step
+from deca_ds.config import DecaConfig
+from deca_ds.errors import ConfigError
+from deca_ds.gossip.agreement import require_same, require_same_weights
+from deca_ds.gossip.network import Network
+from deca_ds.optimizer import saving
+from deca_ds.optimizer.health import Health
+from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
+from deca_ds.optimizer.planning import RATES, agree_on_blocks, group_indices
+from deca_ds.sharding import find_shards
+from deca_ds.sharding.base import Shards
+from deca_ds.sharding.state import BlockState, FlatBlock
+from deca_ds.transport.base import Pending
+from deca_ds.world import World, current_world
+
+log = logging.getLogger("deca_ds")
+
+
+class DECA(torch.optim.Optimizer):
+    """Block-wise Adam with gossip between clients. `settings` are those of `DecaConfig`.
+
+    Only the active block requires gradients. Every rank of every client must create the optimizer, and call
+    `step`, `agreed` and `finish`, at the same points. With `offload`, the block's state lives on the host.
+    """
+
+    # A GradScaler then calls `step` after an overflow too, so that this client stays in step with the others.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: ParamsT | None = None,
+        *,
+        world: World | None = None,
+        shards: Shards | None = None,
+        offload: bool = False,
+        **settings: Any,
+    ) -> None:
+        self.world = world or current_world()
+        with self.world.together():
+            self.config = DecaConfig.parse(settings)
+            if not isinstance(model, nn.Module):
+                raise ConfigError(
+                    "DECA finds its blocks in the model: call DECA(model) or DECA(model, params)"
+                )
+            # A torch.compile wrapper would prefix every name.
+            model = getattr(model, "_orig_mod", model)
+            restore_trainable(model)
+            self.shards = shards or find_shards(model, self.world.shard, self.world.shards)
+            defaults = {key: getattr(self.config, key) for key in RATES}
+            super().__init__(self.shards.parameters.values() if params is None else params, defaults)
+            self._group_of = group_indices(self.shards, self.param_groups)
+        self._members = self._identities()
+        device = torch.device("cpu") if offload else self.shards.device
+        self.blocks = agree_on_blocks(
+            self.world, self.config, self.shards, self.param_groups, self._group_of, device
+        )
+        self._network = Network(
+            self.world, self.config, self.shards, {n: self.shards.shapes[n] for n in self._group_of}
+        )
+        self.topology = self._network.topology
+        self._flats = [FlatBlock(block, self.shards, self._network.layouts, device) for block in self.blocks]
+        self._health = Health(self.shards, device)
+        self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
+
+        #: Steps taken so far.
+        self.steps = 0
+        #: The factor by which the caller has scaled the loss.
+        self.loss_scale = 1.0
+        #: The first group's learning rate at the last step. After `follow`, it is not the scheduler's.
+        self.lr = float(self.param_groups[0]["lr"])
+        self._state: BlockState | None = None
+        self._pending: Pending | None = None
+        self._rates: np.ndarray | None = None
+        #: Inside `agreed`, this client's own values of the finished blocks that were averaged.
+        self._set_aside: dict[int, Tensor] = {}
+        self._weights_checked = self._weights_loaded = self._averaged = self._released = False
+        self._set_schedule()
+        self._hooks.activate(self.blocks[0].names)
+
+    # The schedule
+
+    def fit(self, total_steps: int) -> None:
+        """Set the length of a run that was not known when the optimizer was made."""
+        if self.steps:
+            raise ConfigError("the run's length must be set before its first step")
+        require_same(self.world, "the run's length", {"total_steps": total_steps}, "Give them the same")
+        self.config = DecaConfig.parse(self.config.model_dump() | {"total_steps": total_steps})
+        self._set_schedule()
+
+    def follow(self, scheduler: Any) -> None:
+        """Let every block go through all of a fresh scheduler's rates over its own steps.
+
+        Taken literally, a decaying schedule would leave the last blocks of a round almost untrained.
+        """
+        if self.config.total_steps is None:
+            raise ConfigError("following a learning-rate schedule needs the run's length; set 'total_steps'")
+        if self.config.fit_schedule:
+            self._rates = tabulate_rates(scheduler, self.param_groups, self.config.total_steps)
+
+    def _set_schedule(self) -> None:
+        total, count = self.config.total_steps, len(self.blocks)
+        self.schedule = Schedule.fit(count, self.config.inner_steps, total)
+        if total and self.schedule.reached(total) < count and self.world.is_leader:
+            log.warning(
+                "%d steps reach only %d of %d blocks; the others will not be trained. Run at least %d steps, "
+                "or lower 'inner_steps'",
+                *(total, self.schedule.reached(total), count, count * (self.config.inner_steps or 1)),
+            )
+
+    # Stepping
+
+    @torch.no_grad()
+    def accumulate(self) -> None:
+        """Move the gradients out of `.grad` into the sharded fp32 sum. `step` does so too."""
+        self._open().add_gradients()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._state:
+            self._state.has_gradient = False
+
+    def step(self, closure: Callable[[], Any] | None = None, *, accumulated: bool = False) -> Any:
+        """`accumulated` says that `accumulate` has run since the last backward pass."""
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            # Each rank's GradScaler has a scale of its own, so it must go before gradients are averaged.
+            for name in self.blocks[self.schedule.at(self.steps).block].names:
+                if (gradient := self.shards.parameters[name].grad) is not None:
+                    gradient.div_(scale)
+        if not accumulated:
+            self.accumulate()
+        self._update()
+        return loss
+
+    @torch.no_grad()
+    def _update(self) -> None:
+        if not self._weights_checked and not self.steps:
+            self.check_weights()
+        state, step, position = self._open(), self.steps, self.schedule.at(self.steps)
+        if not state.has_gradient:
+            state.add_gradients()
+        divisor = self._health.measure(state.gradient, self.loss_scale, self.config.max_grad_norm)
+        runs, self.lr = list(self._runs(state)), self._lr(0)
+        for rates, tensors in runs:
+            adam_step(*tensors, rates, taken=state.taken, divisor=divisor, skip=self._health.skipped)
+        state.taken += 1 - self._health.skipped
+        state.has_gradient = False
+        self.steps += 1
+
+        def gossip() -> None:
+            self._health.note_pull(self._network.gossip(state, position, step))
+            for rates, tensors in runs:
+                signal, betas = self.config.signal, self.config.consensus_betas
+                consensus_step(*tensors, rates, taken=state.taken, signal=signal, betas=betas)
+
+        if self._network.gossips_at(position):
+            if (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
+                self._pending = self.world.transport.background(gossip)
+                self._hooks.close_gates(state.flat.block.names)
+                return
+            gossip()
+        if position.last:
+            self._close(state, position)
+        else:
+            self._store(state.flat, state.master)
+
+    def settle(self) -> None:
+        """Wait for gossip in flight and write its result into the model."""
+        if self._pending and self._state:
+            pending, self._pending = self._pending, None
+            self._hooks.open_gates()
+            pending.wait()
+            # Possibly from within a forward pass, whose mode must not reach the weights.
+            with torch.inference_mode(False), torch.no_grad():
+                self._store(self._state.flat, self._state.master)
+
+    def check_weights(self) -> None:
+        """Make sure that all clients start from the same weights. The first step does so otherwise."""
+        require_same_weights(self.world, self.shards)
+        self._weights_checked = True
+
+    def reread_weights(self) -> None:
+        """Say that the model's weights were changed from outside. `load_state_dict` is noticed anyway."""
+        self._weights_loaded = True
+
+    def _open(self) -> BlockState:
+        if self._released:
+            raise ConfigError("this optimizer has finished; make a new one to train on")
+        if self._identities() != self._members:
+            raise ConfigError(
+                "the optimizer's parameter groups were changed. DECA cannot be wrapped or extended; under "
+                'DeepSpeed, put "optimizer": {"type": "DECA"} in the config instead of passing an instance'
+            )
+        if state := self._current():
+            return state
+        flat = self._flats[self.schedule.at(self.steps).block]
+        self._state = BlockState(
+            flat, keep_start=self.config.compressed, keep_residual=self.config.compression != "none"
+        )
+        return self._state
+
+    def _current(self) -> BlockState | None:
+        """The state of the block being visited, brought up to date."""
+        self.settle()
+        if self._weights_loaded and self._state:
+            self._state.adopt_weights()
+        self._weights_loaded = False
+        return self._state
+
+    def _identities(self) -> list[tuple[int, ...]]:
+        return [(len(group["params"]), *map(id, group["params"][:1])) for group in self.param_groups]
+
+    def _lr(self, group: int) -> float:
+        if self._rates is None:
+            return float(self.param_groups[group]["lr"])
+        return float(self._rates[self.schedule.own_time(self.steps), group])
+
+    def _runs(self, state: BlockState) -> Iterator[tuple[Rates, tuple[Tensor, Tensor, Tensor, Tensor]]]:
+        """The flat buffers, cut wherever the parameter group changes."""
+        for index, members in groupby(
+            state.flat.segments, lambda segment: self._group_of[segment.piece.name]
+        ):
+            group, run = self.param_groups[index], list(members)
+            at = slice(run[0].place.start, run[-1].place.stop)
+            rates = Rates(self._lr(index), group["betas"], group["eps"], group["weight_decay"])
+            yield rates, (state.master[at], state.gradient[at], state.exp_avg[at], state.exp_avg_sq[at])
+
+    def _close(self, state: BlockState, position: Position) -> None:
+        final = state.master
+        if self.config.closing_average:
+            # Prepared in scratch space, so that a broken link leaves the master weights whole.
+            final = self._network.average(
+                state.gradient.copy_(final), state.flat.lanes, position.block, self.steps, state.start
+            )
+        self._store(state.flat, final, unbiased=True)
+        if self.config.closing_average:
+            self.shards.agreed(state.flat.block.names)
+        self._state = None
+        self._hooks.activate(self.blocks[self.schedule.at(self.steps).block].names)
+        self._health.report(self.world.client)
+
+    def _store(self, flat: FlatBlock, values: Tensor, *, unbiased: bool = False) -> None:
+        flat.store(values, f"{self.config.seed}:{self.steps}" if unbiased else None)
+        self._hooks.watch.changed(flat.block.names)
+
+    # The agreed model
+
+    @contextmanager
+    def agreed(self) -> Iterator[None]:
+        """Inside, the model holds the clients' average. Afterwards training goes on as if nothing had happened."""
+        if self._averaged:
+            yield
+            return
+        with torch.no_grad():
+            self._set_aside = {
+                i: self._flats[i].load_compact().cpu() for i in self._apart() if i != self._open_block()
+            }
+            self._average()
+        self._averaged = True
+        try:
+            yield
+        finally:
+            self._averaged = False
+            with torch.no_grad():
+                while self._set_aside:
+                    index, values = self._set_aside.popitem()
+                    self._store(self._flats[index], values)
+                if self._state:
+                    self._store(self._state.flat, self._state.master)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """End training: leave the clients' average in the model, and unfreeze what the optimizer froze."""
+        if not self._released:
+            self._average()
+            self.shards.agreed({name for index in self._apart() for name in self.blocks[index].names})
+            self.release()
+
+    def release(self) -> None:
+        """Let go of the model as it is, without talking to other clients."""
+        self.settle()
+        self._hooks.remove()
+        self._state, self._released = None, True
+
+    @torch.no_grad()
+    def agreed_state_dict(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The clients' average of a whole state dict, for code that only each client's rank 0 runs."""
+        result = dict(state_dict)
+        apart = [] if self._averaged or self.world.clients == 1 else self._apart()
+        blocks = {name: index for index in apart for name in self.blocks[index].names}
+        means: dict[int, Tensor] = {}
+        for name, parameter in self.shards.model.named_parameters(remove_duplicate=False):
+            if name in blocks and name in result:
+                own = result[name]
+                values = own.to(self._flats[0].device, torch.float32, copy=True).reshape(-1)
+                mean = self._network.average_among_first_ranks(values, blocks[name], self.steps)
+                means[id(parameter)] = mean.view(own.shape).to(own)
+            if name in result and id(parameter) in means:
+                result[name] = means[id(parameter)]
+        return result
+
+    def _open_block(self) -> int | None:
+        position = self.schedule.at(self.steps)
+        return position.block if position.inner and self._current() else None
+
+    def _apart(self) -> list[int]:
+        """The blocks in which clients differ, or whose best values are not in the model."""
+        if self._released:
+            return []
+        if not self.config.closing_average:
+            return list(range(self.schedule.reached(self.steps)))
+        return [] if (index := self._open_block()) is None else [index]
+
+    def _average(self) -> None:
+        for index in self._apart():
+            flat = self._flats[index]
+            state = self._state if index == self._open_block() else None
+            values, start = (state.master.clone(), state.start) if state else (flat.load(), None)
+            self._store(
+                flat, self._network.average(values, flat.lanes, index, self.steps, start), unbiased=True
+            )
+
+    # Saving and figures
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding."""
+        state = self._current() if self.schedule.at(self.steps).inner else None
+        own = {self._flats[index]: values for index, values in self._set_aside.items()}
+        return super().state_dict() | saving.describe(self.steps, self.schedule, self.blocks, state, own)
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the model's weights first."""
+        self.settle()
+        steps, schedule = saving.position(state_dict, self.schedule, self.blocks)
+        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        self.steps, self.schedule, self._state = steps, schedule, None
+        for flat, values in saving.own_weights(state_dict, self._flats):
+            self._store(flat, values)
+        position = schedule.at(steps)
+        self._hooks.activate(self.blocks[position.block].names)
+        if position.inner:
+            state = self._open()
+            saving.restore(state_dict, state)
+            self._store(state.flat, state.master)
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """Of the client's gradient of the active block at the last step, before clipping."""
+        return self._health.grad_norm
+
+    def metrics(self) -> dict[str, float]:
+        """The last gradient norm, the norm of the neighbours' pull before it, and the steps left out so far."""
+        return self._health.metrics()

@@ -1,0 +1,67 @@
+"""What clients settle before the first step: the trained parameters, the settings and the blocks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from deca_ds.algorithm.blocks import Block, plan_blocks
+from deca_ds.config import DecaConfig
+from deca_ds.errors import ConfigError
+from deca_ds.gossip.agreement import require_same
+from deca_ds.sharding.base import Shards
+from deca_ds.sharding.room import block_room
+from deca_ds.world import World
+
+RATES = ("lr", "betas", "eps", "weight_decay")
+#: Keys of a parameter group that torch and its schedulers add, or that only label it.
+PASSIVE_KEYS = ("params", "name", "param_names", "initial_lr")
+#: Settings in which clients may differ.
+OWN_SETTINGS = {"client_weight", "overlap"}
+
+
+def group_indices(shards: Shards, groups: list[dict[str, Any]]) -> dict[str, int]:
+    """The group of each trained parameter, in model order. Frozen ones stay out, in a group or not."""
+    for group in groups:
+        if unknown := [key for key in group if key not in RATES + PASSIVE_KEYS]:
+            raise ConfigError(
+                f"unknown setting '{unknown[0]}' in a parameter group; known: {', '.join(RATES)}"
+            )
+        DecaConfig.parse({key: group[key] for key in RATES})
+    homes = {id(parameter): index for index, group in enumerate(groups) for parameter in group["params"]}
+    if homes.keys() - set(map(id, shards.parameters.values())):
+        raise ConfigError(
+            "some of the given parameters are not the model's; list them after sharding or moving it"
+        )
+    return {name: homes[id(p)] for name, p in shards.parameters.items() if id(p) in homes and p.requires_grad}
+
+
+def agree_on_blocks(
+    world: World,
+    config: DecaConfig,
+    shards: Shards,
+    groups: list[dict[str, Any]],
+    group_of: Mapping[str, int],
+    state_device: torch.device,
+) -> list[Block]:
+    """Check that all clients have the same settings and model, and cut it to fit the smallest device."""
+    settings = config.model_dump(mode="json", exclude=OWN_SETTINGS)
+    settings |= {f"{key} of group {i}": group[key] for i, group in enumerate(groups) for key in RATES}
+    require_same(world, "their settings", settings, "Give every client the same ones")
+    described = {
+        name: f"{list(shape)}, {shards.read(name).dtype}, "
+        + (f"group {group_of[name]}" if name in group_of else "frozen")
+        for name, shape in shards.shapes.items()
+    }
+    require_same(
+        world, "their models", described, "Use the same model, dtype and frozen parameters everywhere"
+    )
+    return plan_blocks(
+        shards.model,
+        {name: shards.shapes[name] for name in group_of},
+        layers_per_block=config.layers_per_block,
+        max_block_size=config.max_block_size,
+        room=min(world.gather(block_room(shards, state_device, config.compressed)).values()),
+        total_steps=config.total_steps,
+        own=config.blocks,
+    )

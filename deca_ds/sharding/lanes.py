@@ -1,0 +1,53 @@
+"""Arranges a rank's share of a block so that what goes to one rank of a neighbour is contiguous.
+
+Clients may shard differently. A lane is a set of elements that, in every client, one rank holds whole.
+When all clients shard alike, each rank has a single lane.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from deca_ds.algorithm.pieces import Piece
+from deca_ds.sharding.base import Layout
+
+
+class Segment(NamedTuple):
+    """Elements `low:high` of a piece, and their place in the rank's flat buffers."""
+
+    piece: Piece
+    low: int
+    high: int
+    place: slice
+
+
+class Lane(NamedTuple):
+    holders: dict[Layout, int]  # the rank that holds it under each layout
+    place: slice
+
+
+def arrange(
+    pieces: Sequence[Piece], layouts: Iterable[Layout], mine: Layout, rank: int
+) -> tuple[list[Segment], list[Lane]]:
+    """This rank's segments and lanes, in an order that all ranks share."""
+    kinds = sorted(set(layouts))
+    found = defaultdict(list)
+    for piece in pieces:
+        for holders, low, high in _cut(piece, kinds):
+            if holders[kinds.index(mine)] == rank:
+                found[holders].append((piece, low, high))
+    segments, lanes, filled = [], [], 0
+    for holders in sorted(found):
+        start = filled
+        for piece, low, high in found[holders]:
+            segments.append(Segment(piece, low, high, slice(filled, filled + high - low)))
+            filled += high - low
+        lanes.append(Lane(dict(zip(kinds, holders, strict=True)), slice(start, filled)))
+    return segments, lanes
+
+
+def _cut(piece: Piece, layouts: list[Layout]) -> Iterator[tuple[tuple[int, ...], int, int]]:
+    ends = [[layout.part(piece, rank)[1] for rank in range(layout.ranks)] for layout in layouts]
+    for low, high in pairwise(sorted({0}.union(*ends))):
+        yield tuple(sum(end <= low for end in row) for row in ends), low, high
