@@ -1,6 +1,7 @@
 """`deca-ds preview`: examples exactly as they are trained, with the supervised tokens marked."""
 
 import re
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from itertools import groupby
@@ -74,7 +75,6 @@ def _marked(example: "Example", tokenizer: Any) -> str:
 
 def _show(*lines: str) -> None:
     """Control characters in the data are spelled out, so that they do not act on the terminal."""
-    print(
-        re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], "\n".join(lines)),
-        end="\n\n",
-    )
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], "\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n")

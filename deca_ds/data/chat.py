@@ -6,13 +6,15 @@ extends the text so far; a template that rewrites earlier turns gives an example
 """
 
 import json
+import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from jinja2 import TemplateError
 
-from deca_ds.data.messages import Message, is_trained, tools_as_text
+from deca_ds.data.messages import Message, is_trained, tools_as_text, with_call_ids
 from deca_ds.data.rows import RowError
 from deca_ds.data.tokens import Draft, Tokens, fitted, shared_length
 
@@ -26,8 +28,6 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 _MARK = "\ue000"
-# Some templates print the date. With the real one, a run resumed tomorrow would find other examples.
-_TODAY = datetime(2025, 1, 1)
 
 
 class Chat:
@@ -45,7 +45,7 @@ class Chat:
 
     def stop_token(self) -> int:
         """The token that ends a reply."""
-        probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        probe = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Yes."}]
         return self._tokens.bare([self._turn(probe, None)[1]])[0][-1]
 
     def drafts(self, line: int, conversation: str) -> Iterator[Draft]:
@@ -76,7 +76,7 @@ class Chat:
         messages, tools = conversation["messages"], conversation["tools"]
         template = self.template(tools or None)
         if "tool_calls" in template and (not tools or "tools" in template):
-            return messages, tools or None
+            return with_call_ids(messages), tools or None
         return tools_as_text(messages, tools), None
 
     def _turn(self, messages: list[Message], tools: list[Message] | None) -> tuple[str, str]:
@@ -86,9 +86,14 @@ class Chat:
         if not whole.startswith(prompt):
             marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools, False)
             start = shared_length([marked.rpartition(_MARK)[0], whole])
+            # A prompt that only opens the reply differently (with "<think>", say) yields to the finished form.
+            if whole.startswith(self._render(messages[:-1], tools, False)):
+                prompt = whole[:start]
         reply = whole[start:].rstrip()
-        if not start or not prompt or (not reply and messages[-1]["content"].strip()):
-            raise RowError("the model's chat template leaves out the prompt or the assistant's reply")
+        if not start or not prompt or _loses(messages[-1], reply):
+            raise RowError(
+                "the model's chat template leaves out the prompt, or part of the assistant's reply"
+            )
         return prompt, reply if reply.endswith(self._markers) else reply + self._tokenizer.eos_token
 
     def _render(self, messages: list[Message], tools: list[Message] | None, prompting: bool) -> str:
@@ -96,10 +101,23 @@ class Chat:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools,
-                chat_template=self.template(tools),
+                chat_template=_dated(self.template(tools)),
                 add_generation_prompt=prompting,
                 tokenize=False,
-                strftime_now=_TODAY.strftime,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RowError(f"the model's chat template refuses this conversation: {error}") from None
+
+
+def _loses(message: Message, reply: str) -> bool:
+    """Templates may respace a reply, and some have no place for text beside a tool call."""
+    if message["content"] in reply or "tool_calls" in message:
+        return False
+    return not set(re.findall(r"\w+", message["content"])) <= set(re.findall(r"\w+", reply))
+
+
+@cache
+def _dated(template: str) -> str:
+    """Some templates print the date. With the real one, a run resumed tomorrow would find other examples."""
+    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: repr(datetime(2025, 1, 1).strftime(match[2])), template)

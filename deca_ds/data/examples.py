@@ -1,9 +1,11 @@
 """Tokenized examples: a selection of the rows of one memory-mapped table."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -70,7 +72,10 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         row = int(self.rows[index])
-        ids, supervised = (self.table[name][row].values for name in ("ids", "supervised"))
+        # Indexing the table itself would walk through its chunks.
+        starts, chunks = self._chunks
+        chunk = bisect_right(starts, row) - 1
+        ids, supervised = (column[row - starts[chunk]].values for column in chunks[chunk])
         return Example(ids.to_numpy(), supervised.to_numpy(zero_copy_only=False))
 
     def select(self, indices: ArrayLike | slice) -> Self:
@@ -121,6 +126,12 @@ class Examples:
     def fingerprint(self) -> str:
         """Depends on the tokens, their supervision and their order; not on the file's name or format."""
         return hashlib.sha256(self._column("digest").astype("<u8").tobytes()).hexdigest()[:16]
+
+    @cached_property
+    def _chunks(self) -> tuple[list[int], list[tuple[pa.Array, pa.Array]]]:
+        batches = self.table.to_batches()
+        starts = list(accumulate(map(len, batches), initial=0))
+        return starts, [(batch["ids"], batch["supervised"]) for batch in batches]
 
     def _column(self, name: str) -> NDArray[Any]:
         return self.table[name].to_numpy()[self.rows]

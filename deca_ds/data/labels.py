@@ -11,15 +11,18 @@ from deca_ds.data.tokens import shared_length
 from deca_ds.errors import ConfigError, DataError
 
 MAX_LABELS = 1000
-_WHOLE = re.compile(r"\+?(-?\d{1,18})(?:[.,]00?)?", re.ASCII)
+_INTEGER = re.compile(r"-?\d{1,18}")
+# Not 01 or 1E32, which may be codes, and not 1,000.
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,14})(\.\d+|,\d\d?)?([eE][+-]\d\d?)?")
 
 
 @lru_cache(maxsize=MAX_LABELS)
 def canonical(label: str) -> str:
-    """One spelling for what tools write in several: 1 and 1.0, true and TRUE."""
+    """One spelling for what tools write in several: 1, 1.0 and 1e+00; true and TRUE."""
     label = " ".join(unicodedata.normalize("NFC", label).split())
-    if whole := _WHOLE.fullmatch(label):
-        return whole[1]
+    digits = unicodedata.normalize("NFKC", label)
+    if _NUMBER.fullmatch(digits) and (number := float(digits.replace(",", "."))).is_integer():
+        return str(int(number))
     return label.lower() if label.lower() in ("true", "false") else label
 
 
@@ -65,7 +68,7 @@ class LabelSet:
 
     def sorted(self) -> list[str]:
         labels = sorted(self._spellings.values())
-        numbers = all(_WHOLE.fullmatch(label) for label in labels)
+        numbers = all(_INTEGER.fullmatch(label) for label in labels)
         return sorted(labels, key=int) if numbers else labels
 
 

@@ -1,6 +1,7 @@
 """Conversations as people store them (ShareGPT, OpenAI), turned into the form that chat templates take."""
 
 import json
+from itertools import count
 from typing import Any
 
 from deca_ds.data.rows import Row, RowError, as_text, parsed
@@ -41,6 +42,22 @@ def conversation(messages: list[Message], row: Row) -> str:
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def with_call_ids(messages: list[Message]) -> list[Message]:
+    """Tie each tool result to its call, as some templates demand. Results come in the order of the calls."""
+    tied: list[Message] = []
+    waiting: list[Message] = []
+    numbers = count()
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [{"id": f"call{next(numbers):05}"} | call for call in message["tool_calls"]]
+            message, waiting = message | {"tool_calls": calls}, calls[::-1]
+        elif message["role"] == "tool" and waiting and "tool_call_id" not in message:
+            call = waiting.pop()
+            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
+        tied.append(message)
+    return tied
 
 
 def tools_as_text(messages: list[Message], tools: list[Message]) -> list[Message]:

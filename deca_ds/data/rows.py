@@ -1,6 +1,7 @@
 """What every reader yields, and how names and values are spelled once they are read."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -37,7 +38,7 @@ def named(record: Any) -> Row:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if value is None or value != value:
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
         raise RowError(f"{what} is missing; fill it in or remove the row")
     if isinstance(value, list | dict | bytes):
         raise RowError(f"{what} must be text, not {value!r:.60}")

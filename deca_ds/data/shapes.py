@@ -51,8 +51,9 @@ class Shape:
         return " " if self.template and not self.template[-1].isspace() else ""
 
     def _cells(self, row: Row) -> list[str]:
-        # Of several columns, one may be absent, as Alpaca's input often is. All of them may not.
-        given = [name for name in self.columns if row.get(name) is not None] or self.columns
+        # Alpaca's input or an article's title may be absent, but not the question, and not everything.
+        needed = self.columns[:1] if self.kind == "instruction" else ()
+        given = [name for name in self.columns if name in needed or row.get(name) is not None] or self.columns
         return [as_text(row.get(name), f"'{name}'") if name in given else "" for name in self.columns]
 
     def _turns(self, row: Row) -> list[Message]:
