@@ -90,7 +90,6 @@ def _log_to_stderr() -> None:
     if not logger.handlers:
         logger.addHandler(_CurrentStderr())
         logger.setLevel(logging.INFO)
-        logger.propagate = False
 
 
 class _CurrentStderr(logging.Handler):

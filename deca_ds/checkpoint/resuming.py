@@ -1,0 +1,122 @@
+"""Finding the newest checkpoint that all clients have, and loading it under any rank count or sharding."""
+
+import json
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from deca_ds.checkpoint.manifest import (
+    OPTIMIZER,
+    DamagedError,
+    Manifest,
+    folders,
+    manifest_path,
+    part_path,
+    step_of,
+)
+from deca_ds.errors import CheckpointError
+from deca_ds.optimizer import DECA
+
+logger = logging.getLogger("deca_ds")
+
+
+class _IncompleteError(CheckpointError):
+    """A rank's part is absent, as it is after a kill during a save."""
+
+
+class Checkpoint:
+    """The verified files from which one rank restores its state."""
+
+    def __init__(self, folder: Path, optimizer: DECA) -> None:
+        self.folder, self._optimizer = folder, optimizer
+        self._manifests = self._read_manifests()
+        for manifest in self._manifests:
+            manifest.verify(folder)
+        first = self._manifests[0]
+        self.step, self.identity, self.progress = first.step, first.identity, first.progress
+        self.names = list(first.spans)
+
+    def check_identity(self, identity: dict[str, Any]) -> None:
+        now = json.loads(json.dumps(identity))
+        changes = [
+            f"{key} was {self.identity.get(key)!r} and is now {value!r}"
+            for key, value in now.items()
+            if self.identity.get(key) != value
+        ]
+        if changes:
+            raise CheckpointError(
+                f"{self.folder} belongs to another run: {'; '.join(changes)}. Resume with the model, data "
+                "and settings that it began with, or choose another --output"
+            )
+
+    def restore(self) -> None:
+        """Load the weights and the optimizer's state. Collective within the client."""
+        for part in sorted(self._manifests[0].parts.keys() - {OPTIMIZER}):
+            self._optimizer.shards.write(self._slices(part))
+        slices = {
+            key: tensor for saved in self._manifests for key, tensor in self._load(saved, OPTIMIZER).items()
+        }
+        self._optimizer.load_state_dict(self._manifests[0].optimizer | {"slices": slices})
+
+    def _read_manifests(self) -> list[Manifest]:
+        """Only this rank's if the client is sharded as it was, so that its hosts need share no disk."""
+        shards = self._optimizer.shards
+        if manifest_path(self.folder, shards.rank).exists():
+            own = self._manifest(shards.rank)
+            if own.layout == shards.layout:
+                return [own]
+        return [self._manifest(shard) for shard in range(self._manifest(0).layout[1])]
+
+    def _manifest(self, shard: int) -> Manifest:
+        path = manifest_path(self.folder, shard)
+        if not path.exists():
+            raise _IncompleteError(f"{path} is missing")
+        manifest = Manifest.read(path)
+        if (manifest.step, manifest.shard) != (step_of(self.folder.name), shard):
+            raise DamagedError(f"{path} was written for rank {manifest.shard} at step {manifest.step}")
+        return manifest
+
+    def _load(self, manifest: Manifest, part: str) -> dict[str, Tensor]:
+        # Mapped, not read: a rank touches only the ranges that it needs.
+        return load_file(part_path(self.folder, manifest.shard, part))
+
+    def _slices(self, part: str) -> dict[str, Tensor]:
+        pieces = defaultdict(list)
+        for manifest in self._manifests:
+            for name, saved in self._load(manifest, part).items():
+                start, stop = self._optimizer.shards.span(name)
+                offset = manifest.spans[name][0]
+                pieces[name].append(saved[max(start - offset, 0) : max(stop - offset, 0)])
+        return {name: torch.cat(pieces[name]).to(self._optimizer.world.device) for name in sorted(pieces)}
+
+
+def newest_common(home: Path, optimizer: DECA) -> Checkpoint | None:
+    """None if no client has trained past its first checkpoint. Collective across all clients."""
+    world = optimizer.world
+    found = world.gather([folder.name for folder in folders(home)])
+    names = sorted({name for names in found.values() for name in names}, key=lambda n: (step_of(n), n))
+    reasons = []
+    for name in reversed(names):
+        checkpoint, fault = None, None
+        try:
+            checkpoint = Checkpoint(home / name, optimizer)
+        except CheckpointError as error:
+            fault = (isinstance(error, DamagedError), str(error))
+        faults = [fault for fault in world.gather(fault).values() if fault]
+        if not faults:
+            if world.is_leader:
+                for reason in reasons:
+                    logger.warning("Skipping a checkpoint: %s.", reason)
+            return checkpoint
+        reasons.append(max(map(tuple, faults))[1])
+    if any(map(step_of, names)):
+        raise CheckpointError(
+            f"no checkpoint is whole on every client: {'; '.join(reasons)}. Restore the files (a client that "
+            "changes its sharding must see those of all its former ranks), or start again with --overwrite"
+        )
+    return None

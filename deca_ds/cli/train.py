@@ -1,0 +1,41 @@
+"""`deca-ds train`: fine-tune a model on several clients."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from deca_ds import launcher
+from deca_ds.cli.flags import add_settings, given
+from deca_ds.errors import ConfigError
+from deca_ds.training.config import GROUPS
+from deca_ds.training.resolve import resolve
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model NAME_OR_DIR --data FILE [FILE ...] --clients N --output DIR [settings]"
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="JSON file of these settings. A flag overrides its value."
+    )
+    for title, (settings, hidden) in GROUPS.items():
+        add_settings(parser, settings, title, hidden)
+
+
+def run(args: Namespace) -> int | None:
+    flags = {name: value for settings, _ in GROUPS.values() for name, value in given(args, settings).items()}
+    config, place = resolve(flags, args.config), launcher.discover()
+    threads = config.run.transport == "local"
+    if threads and place.size > 1:
+        raise ConfigError(
+            "transport 'local' runs all clients in one process; type `deca-ds train`, with no launcher"
+        )
+    if place.launcher and not threads:
+        from deca_ds.training.start import run_rank
+
+        return run_rank(config)
+
+    from deca_ds.training.checks import check_inputs
+
+    check_inputs(config, range(config.run.clients))
+
+    from deca_ds.training.start import run_threads, start_ranks
+
+    return run_threads(config) if threads else start_ranks(config, args.argv)

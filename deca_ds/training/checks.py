@@ -1,0 +1,27 @@
+"""What can be found wrong with a run in a moment, before any process starts or any weight is read."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from deca_ds.algorithm.topology import build_topology
+from deca_ds.data.source import check
+from deca_ds.errors import ConfigError, DataError
+from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.training.output import Output
+
+
+def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
+    """Looks only at the files of `clients`."""
+    run = config.run
+    Output(run).check()
+    build_topology(run.topology, run.clients, run.seed)
+    files = [of_client(paths, client) for client in clients for paths in (run.data, run.eval_data) if paths]
+    for file in dict.fromkeys(files):
+        shape = check(file, config.data)
+        if run.dirichlet and shape.kind != "labelled":
+            raise DataError(
+                f"--dirichlet skews labels, and {file} has none; drop it, or give a file per client"
+            )
+    # Anything else may be a name on the Hub.
+    if not Path(run.model).is_dir() and (run.model[0] in "./~" or run.model.count("/") > 1):
+        raise ConfigError(f"there is no model folder {run.model}")

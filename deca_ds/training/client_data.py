@@ -1,0 +1,61 @@
+"""The data as one client sees it. A client opens no other client's file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from deca_ds.data.examples import Examples
+from deca_ds.data.labels import all_labels
+from deca_ds.data.partition import hold_out, split
+from deca_ds.data.source import Source
+from deca_ds.gossip.agreement import require_same
+from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.world import World
+
+
+@dataclass(frozen=True)
+class ClientData:
+    training: Examples
+    #: This rank's share of the evaluation examples.
+    evaluation: Examples
+    #: The number of training examples of each client.
+    sizes: list[int]
+    #: The number of evaluation examples of all clients.
+    evaluated: int
+
+
+def load_data(
+    config: TrainConfig, tokenizer: PreTrainedTokenizerBase, context: int | None, world: World
+) -> ClientData:
+    """Collective across all clients, which learn each other's label names and numbers of examples."""
+    run = config.run
+    with world.together():
+        files = [of_client(paths, world.client) for paths in (run.data, run.eval_data) if paths]
+        sources = [Source.open(file, config.data) for file in files]
+        own_labels = all_labels(source.labels for source in sources)
+    with world.together():
+        labels = all_labels(world.gather(own_labels).values())
+        parts = [source.encode(tokenizer, labels, context) for source in sources]
+        training, evaluation = parts if run.eval_data else hold_out(parts[0], run.seed)
+
+    common_training, common_evaluation = len(run.data) == 1, len(run.eval_data or run.data) == 1
+    common = {
+        "--data": common_training and training.fingerprint,
+        "--eval-data": common_evaluation and evaluation.fingerprint,
+    }
+    remedy = "Clients that divide one file need the same copy of it. For private data, list a file per client"
+    require_same(world, "the content of", common, remedy, quote=False)
+    if common_training:
+        training = split(training, run.clients, run.dirichlet, run.seed)[world.client]
+    ranks = world.transport.shards
+    before, sharers = (sum(ranks[: world.client]), sum(ranks)) if common_evaluation else (0, world.shards)
+    evaluation = evaluation.select(slice(before + world.shard, None, sharers))
+    return ClientData(
+        training, evaluation, from_clients(world, len(training)), sum(world.gather(len(evaluation)).values())
+    )
+
+
+def from_clients(world: World, value: Any) -> list[Any]:
+    """Each client's `value`, in order. Collective."""
+    return [value for peer, value in sorted(world.gather(value).items()) if peer.shard == 0]

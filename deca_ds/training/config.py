@@ -1,0 +1,194 @@
+"""The settings of a run. Imports nothing heavy, since the command line is built from it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings
+from deca_ds.data.config import DataConfig
+from deca_ds.errors import ConfigError
+
+T = TypeVar("T")
+Dtype = Literal["float32", "bfloat16", "float16"]
+PASSES = 2.0
+
+
+class RunConfig(Settings):
+    """What `train` adds to the settings of the data and the optimizer. Lists hold one value, or one per client."""
+
+    model: str = Field(min_length=1, description="Name or folder of a causal language model.")
+    data: list[str] = Field(
+        min_length=1, description="One file to split among the clients, or one per client."
+    )
+    eval_data: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="One file, or one per client. Unset: 5% of the data, at most 1,000 rows.",
+    )
+    output: Path = Field(description="Folder for the model, metrics, summary and checkpoints.")
+    overwrite: bool = Field(False, description="Replace the results that the output folder holds.")
+    resume: bool = Field(False, description="Continue from the newest checkpoint that all clients have.")
+    save_every: int | None = Field(
+        None, ge=0, description="Steps between checkpoints; 0 is off. Unset: each minute, less often if slow."
+    )
+
+    clients: Count = Field(
+        description="Number of clients. May be left out where a list gives one value each."
+    )
+    shards: list[Count] | None = Field(
+        None,
+        min_length=1,
+        description="Ranks in a client. Unset: the launcher's ranks or the GPUs, divided evenly.",
+    )
+    sharding: list[Literal["zero", "fsdp2"]] = Field(
+        ["zero"], min_length=1, description="What spreads the model over a client's ranks."
+    )
+    deepspeed_config: Path | None = Field(
+        None, description="DeepSpeed's JSON. Unset: ZeRO stage 3 for a client of several ranks, else stage 0."
+    )
+    transport: Literal["torch", "gloo", "mpi", "local"] = Field(
+        "torch", description="`torch` is NCCL on GPUs, else gloo; `local` runs the clients as threads."
+    )
+    topology: GraphName | OwnGraph = Field(
+        "ring", description='Who gossips with whom: a name, or a JSON file with "edges" or "matrix".'
+    )
+    timeout: float = Field(1800, gt=0, description="Seconds to wait for a silent client.")
+    dirichlet: float | None = Field(
+        None,
+        gt=0,
+        description="Skew the labels of a split file; smaller is more skewed. Unset: an even split.",
+    )
+    weighting: Literal["equal", "examples"] = Field(
+        "equal", description="Whether clients count equally or by their number of examples."
+    )
+
+    passes: float | None = Field(
+        None, gt=0, description=f"Length in passes over the data. Unset: {PASSES:g}, and at least a round."
+    )
+    rounds: Count | None = Field(None, description="Length in rounds; a round visits every block once.")
+    max_steps: Count | None = Field(None, description="Length in steps, or a limit on `passes` or `rounds`.")
+    batch_size: Count = Field(8, description="Examples in a micro-batch, per rank.")
+    gradient_accumulation_steps: Count = Field(1, description="Micro-batches in a step.")
+    lr: float | None = Field(
+        None, ge=0, description="Peak learning rate. Unset: 0.08 / hidden size; 5e-5 under `paper`."
+    )
+    lr_schedule: Literal["linear", "cosine", "constant"] | None = Field(
+        None, description="Decay after a short warm-up, or neither. Unset: linear; constant under `paper`."
+    )
+    max_grad_norm: float | None = Field(
+        None,
+        ge=0,
+        description="Clip a client's gradient to this norm; 0 is off. Unset: 1; off under `paper`.",
+    )
+    dtype: Dtype | None = Field(
+        None,
+        description="Of the weights. Unset: bfloat16 where it is native and the model is wide, else float32.",
+    )
+    freeze_embeddings: bool = Field(False, description="Leave the input and output embeddings as they are.")
+    activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="Seed of the split, batches, dropout, graph and rounding."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, values: dict[str, Any]) -> dict[str, Any]:
+        lists = {name: _as_list(name, values[name]) for name in _PER_CLIENT if values.get(name) is not None}
+        longest = max(map(len, lists.values()), default=0)
+        return ({"clients": longest} if longest > 1 else {}) | values | lists
+
+    @field_validator("topology", mode="before")
+    @classmethod
+    def _read_graph(cls, graph: Any) -> Any:
+        if isinstance(graph, str) and graph not in get_args(GraphName):
+            if not Path(graph).is_file():
+                raise ValueError(
+                    f"topology '{graph}' is no file, nor one of {', '.join(get_args(GraphName))}"
+                )
+            graph = read_json(Path(graph))
+        return OwnGraph.parse(graph) if isinstance(graph, dict) else graph
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        for name in _PER_CLIENT:
+            if (count := len(getattr(self, name) or [None])) not in (1, self.clients):
+                raise ValueError(
+                    f"'{name}' has {count} values: give one, or one for each of {self.clients} clients"
+                )
+        for first, second in (("passes", "rounds"), ("resume", "overwrite")):
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"give '{first}' or '{second}', not both")
+        if self.dirichlet and len(self.data) > 1:
+            raise ValueError("'dirichlet' splits one file, and each client has its own; drop it")
+        if self.transport == "local" and (
+            set(self.shards or [1]) != {1} or "fsdp2" in self.sharding or self.deepspeed_config
+        ):
+            raise ValueError(
+                "transport 'local' has no ranks: drop 'shards', 'sharding' and 'deepspeed_config'"
+            )
+        if self.deepspeed_config and "zero" not in self.sharding:
+            raise ValueError("'deepspeed_config' needs a client with sharding 'zero'; drop one of the two")
+        if self.dtype == "float16" and (self.transport == "local" or "fsdp2" in self.sharding):
+            raise ValueError("float16 needs DeepSpeed's loss scaling: use sharding 'zero', or bfloat16")
+        return self
+
+    @property
+    def sizes(self) -> list[int] | None:
+        """The ranks of each client, if given."""
+        return self.shards and [of_client(self.shards, client) for client in range(self.clients)]
+
+
+_PER_CLIENT = ("data", "eval_data", "shards", "sharding")
+#: Each group of settings, with the fields that the run sets itself or restates with its own default.
+GROUPS: dict[str, tuple[type[Settings], frozenset[str]]] = {
+    "run": (RunConfig, frozenset()),
+    "data": (DataConfig, frozenset()),
+    "optimizer": (DecaConfig, frozenset({"total_steps", "overlap", *RunConfig.model_fields})),
+}
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    run: RunConfig
+    data: DataConfig
+    optimizer: DecaConfig
+    #: The user's DeepSpeed file, or nothing.
+    deepspeed: dict[str, Any]
+    #: Where one source of settings overrode another.
+    notices: tuple[str, ...] = ()
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting that shapes the result, as `--config` reads them."""
+        return {
+            name: value
+            for group, (_, hidden) in GROUPS.items()
+            for name, value in getattr(self, group).model_dump(mode="json").items()
+            if name not in {*hidden, "resume", "overwrite"}
+        }
+
+
+def of_client(values: list[T], client: int) -> T:
+    return values[client if len(values) > 1 else 0]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold one JSON object, in braces")
+    return content
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    # `--shards 2,1` means `--shards 2 1`. A file's name may hold a comma.
+    if name in ("shards", "sharding") and len(values) == 1 and isinstance(values[0], str):
+        return list(values[0].split(","))
+    return values

@@ -1,0 +1,109 @@
+"""One training step, whatever shards the model."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedModel
+
+from deca_ds.algorithm.blocks import find_layers
+from deca_ds.data.batches import Step
+from deca_ds.errors import ConfigError, DecaError
+from deca_ds.fast import fast_step
+from deca_ds.optimizer import DECA
+from deca_ds.training import zero_config
+from deca_ds.training.config import TrainConfig
+from deca_ds.training.pretrained import load_model
+from deca_ds.world import World
+
+
+class Engine(ABC):
+    model: PreTrainedModel
+    #: What to call for a forward pass.
+    forward: nn.Module
+    optimizer: DECA
+    #: DeepSpeed's, under float16.
+    _scaler: Any = None
+
+    @property
+    def loss_scaling(self) -> dict[str, float]:
+        state = vars(self._scaler) if self._scaler else {}
+        return {name: value for name, value in state.items() if isinstance(value, int | float)}
+
+    @loss_scaling.setter
+    def loss_scaling(self, state: dict[str, float]) -> None:
+        for name, value in state.items():
+            setattr(self._scaler, name, value)
+
+    def step(self, batch: Step) -> Tensor:
+        """Train on the client's batch. Returns this rank's part of the mean loss per supervised token."""
+        losses = []
+        for micro_batch in batch.micro_batches:
+            loss = self.forward(**micro_batch, num_items_in_batch=batch.supervised).loss
+            # The parts add up to the client's loss, but gradients are averaged over its ranks.
+            self._backward(loss * self.optimizer.world.shards, last=micro_batch is batch.micro_batches[-1])
+            losses.append(loss.detach().float())
+        return torch.stack(losses).sum()
+
+    @abstractmethod
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradient, and update the weights after the `last` micro-batch."""
+
+
+class TorchEngine(Engine):
+    """A whole model, or one that FSDP2 shards."""
+
+    def __init__(self, model: PreTrainedModel, settings: dict[str, Any], world: World) -> None:
+        self.model = self.forward = model
+        fast_step(model)
+        self.optimizer = DECA(model, world=world, **settings)
+
+    @classmethod
+    def fully_sharded(cls, config: TrainConfig, settings: dict[str, Any], world: World) -> "TorchEngine":
+        with world.together():
+            model = load_model(config.run)
+        # Each call moves just this rank's rows of one layer to the device.
+        for module in (*map(model.get_submodule, find_layers(model)), model):
+            fully_shard(module)
+        return cls(model, settings, world)
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+        self.optimizer.accumulate()
+        if last:
+            self.optimizer.step(accumulated=True)
+
+
+class ZeroEngine(Engine):
+    def __init__(self, config: TrainConfig, settings: dict[str, Any], hidden_size: int, world: World) -> None:
+        import deepspeed
+        from transformers.integrations import HfDeepSpeedConfig
+
+        from deca_ds.integrations.startup import prepare_deepspeed
+
+        prepare_deepspeed()
+        zero = zero_config.engine_config(config.deepspeed, config.run, settings, world.shards, hidden_size)
+        with world.together():
+            try:
+                deepspeed.DeepSpeedConfig(zero)
+            except DecaError:
+                raise
+            except (AssertionError, ValueError, TypeError, deepspeed.DeepSpeedConfigError) as error:
+                raise ConfigError(f"DeepSpeed refuses {config.run.deepspeed_config}: {error}") from None
+        # While this lives, from_pretrained at stage 3 partitions each module as soon as it is made.
+        partitioning = HfDeepSpeedConfig(zero)
+        with world.together():
+            self.model = load_model(config.run)
+        del partitioning
+        fast_step(self.model)
+        self._engine, *_ = deepspeed.initialize(
+            model=self.model, model_parameters=self.model.parameters(), config=zero
+        )
+        self.forward, self.optimizer = self._engine, self._engine.optimizer.deca
+        self._scaler = self._engine.optimizer.loss_scaler
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        self._engine.step()

@@ -1,0 +1,72 @@
+"""Scores a model that all clients share: loss, and accuracy and macro-F1 for labelled text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from deca_ds.data.batches import collate
+from deca_ds.data.examples import Example, Examples
+from deca_ds.world import World
+
+#: Tokens in a call, unless one example is longer. No activations are kept, so this costs less than a step.
+_TOKENS = 4096
+
+
+def evaluate(model: nn.Module, examples: Examples, world: World) -> dict[str, float]:
+    """`examples` are this rank's, and the scores are over those of all ranks. Collective across all clients.
+
+    The loss is the mean over supervised tokens. The predicted label is the most probable whole answer.
+    """
+    choices = len(examples.choices.labels) if examples.choices else 1
+    calls = sum(1 for _ in _calls(examples))
+    counts = [count for peer, count in world.gather(calls).items() if peer.client == world.client]
+    model.eval()
+    with torch.no_grad():
+        parts = [model(**collate(call), per_example=True).loss for call in _calls(examples)]
+        # Ranks that gather weights together must make the same number of calls.
+        for _ in range(max(counts) - calls):
+            filler = Example(np.zeros(2, np.int32), np.array([False, True]))
+            model(**collate([filler]), per_example=True)
+    model.train()
+
+    losses = torch.cat(parts or [torch.zeros(0)]).cpu().double().numpy().reshape(len(examples), choices)
+    truth = np.maximum(examples.classes, 0)
+    mine = {
+        "loss": float(losses[np.arange(len(examples)), truth].sum()),
+        "tokens": int(examples.targets.sum()),
+        "pairs": list(Counter(zip(truth.tolist(), losses.argmin(1).tolist(), strict=True)).items()),
+    }
+    return _scores(list(world.gather(mine).values()), choices if examples.choices else None)
+
+
+def _calls(examples: Examples) -> Iterator[list[Example]]:
+    """A prompt's candidates stay together where they fit, since the fast step computes their prompt once."""
+    call: list[Example] = []
+    tokens = 0
+    for index in range(len(examples)):
+        for example in examples.candidates(index) if examples.choices else [examples[index]]:
+            if call and tokens + len(example.ids) > _TOKENS:
+                yield call
+                call, tokens = [], 0
+            call.append(example)
+            tokens += len(example.ids)
+    if call:
+        yield call
+
+
+def _scores(ranks: Sequence[dict[str, Any]], labels: int | None) -> dict[str, float]:
+    confusion = np.zeros((labels or 1, labels or 1), np.int64)
+    for rank in ranks:
+        for (truth, predicted), count in rank["pairs"]:
+            confusion[truth, predicted] += count
+    scores = {"loss": sum(rank["loss"] for rank in ranks) / sum(rank["tokens"] for rank in ranks)}
+    if labels:
+        # F1 = 2 TP / (2 TP + FP + FN), over the labels that occur or are predicted.
+        mentions = confusion.sum(0) + confusion.sum(1)
+        scores["accuracy"] = float(confusion.trace() / confusion.sum())
+        scores["macro_f1"] = float(np.mean(2 * confusion.diagonal()[mentions > 0] / mentions[mentions > 0]))
+    return scores | {"examples": int(confusion.sum())}

@@ -1,0 +1,198 @@
+"""One rank's run, from its data to its results."""
+
+import logging
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from deca_ds.checkpoint.export import export
+from deca_ds.checkpoint.resuming import newest_common
+from deca_ds.checkpoint.saving import Saver
+from deca_ds.data.batches import Batches
+from deca_ds.errors import CheckpointError
+from deca_ds.gossip.agreement import digest, require_same
+from deca_ds.training import defaults, display
+from deca_ds.training.client_data import from_clients, load_data
+from deca_ds.training.config import TrainConfig
+from deca_ds.training.engines import Engine
+from deca_ds.training.evaluation import evaluate
+from deca_ds.training.interrupts import Interrupts
+from deca_ds.training.journal import Journal, Totals
+from deca_ds.training.loop import Progress, train_steps
+from deca_ds.training.output import Output
+from deca_ds.training.pretrained import Pretrained
+from deca_ds.world import World
+
+logger = logging.getLogger("deca_ds")
+
+#: Hosts may be given different commands. These settings decide when clients meet, or how they all learn.
+_COMMON = {"passes", "rounds", "max_steps", "save_every", "resume", "lr_schedule", "dtype", "weighting"}
+
+#: The optimizer checks the blocks themselves, whichever settings gave them. A graph goes by its fingerprint.
+_FREE_ON_RESUME = {"total_steps", "overlap", "blocks", "layers_per_block", "max_block_size", "topology"}
+
+
+class Job:
+    """Every method is collective across all clients."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        pretrained: Pretrained,
+        world: World,
+        make_engine: Callable[[dict[str, Any]], Engine],
+    ) -> None:
+        self.config, self.run, self.world, self.tokenizer = config, config.run, world, pretrained.tokenizer
+        run = config.run
+        require_same(world, "their settings", run.model_dump(include=_COMMON), "Give every host the same")
+        self.data = load_data(config, self.tokenizer, pretrained.context, world)
+        self.batches = Batches(
+            self.data.training,
+            run.batch_size,
+            world.shard,
+            world.shards,
+            run.gradient_accumulation_steps,
+            run.seed,
+        )
+        self.engine = make_engine(defaults.optimizer_settings(config, self.data.sizes, world.client))
+        self.optimizer = self.engine.optimizer
+        self.optimizer.check_weights()
+        self.output = Output(run)
+
+    def execute(self, interrupts: Interrupts) -> None:
+        run, world, output = self.run, self.world, self.output
+        output.claim(world)
+        if run.overwrite:
+            output.clear(world)
+        identity = self._identity()
+        saver = Saver(output.checkpoints(world.client), self.engine.model, self.optimizer, identity)
+        progress = self._begin(saver, identity)
+        if run.resume and set(self._of_writers(output.finished_steps())) == {progress.steps}:
+            self._tell(f"{output.root} already holds this run, finished.")
+            return output.release()
+        if world.is_leader:
+            held_out = None if run.eval_data else self.data.evaluated
+            display.announce(run, self.optimizer, progress.steps, self.data.sizes, held_out)
+        with world.together():
+            output.write(output.settings, self.config.flat())
+        if not progress.eval_before:
+            progress.eval_before = evaluate(self.engine.forward, self.data.evaluation, world)
+            if run.save_every != 0:
+                # Holds no weights yet. It tells a kill before the first real save from a folder that is lost.
+                saver.save(asdict(progress))
+
+        journal = Journal(self.optimizer, output, progress.totals)
+        interrupts.listening = True
+        train_steps(run, self.engine, self.batches, progress, journal, saver, interrupts)
+        saver.close()
+        self.optimizer.finish()
+        journal.count_last_bytes()
+        self._save_model()
+        interrupts.listening = False
+        self._summarize(progress)
+        return output.release()
+
+    def _begin(self, saver: Saver, identity: dict[str, Any]) -> Progress:
+        """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""
+        run, world, optimizer = self.run, self.world, self.optimizer
+        per_step = sum(from_clients(world, self.batches.size))
+        steps = defaults.run_length(run, optimizer, sum(self.data.sizes) / per_step)
+        progress = Progress(steps, [run.passes, run.rounds, run.max_steps])
+        checkpoint = newest_common(self.output.checkpoints(world.client), optimizer) if run.resume else None
+        with world.together():
+            if checkpoint is not None:
+                checkpoint.check_identity(identity)
+                progress = _continued(checkpoint.progress, progress)
+        if optimizer.config.total_steps != progress.steps:
+            optimizer.fit(progress.steps)
+        with world.together():
+            defaults.schedule_rate(self.config, optimizer, progress.steps)
+        if checkpoint is not None:
+            with world.together():
+                checkpoint.restore()
+            self.engine.loss_scaling = progress.loss_scaling
+            saver.continue_from(checkpoint.folder, checkpoint.names)
+        if run.resume:
+            self._tell(
+                f"Resuming from step {checkpoint.step}."
+                if checkpoint
+                else "No checkpoint yet: starting afresh."
+            )
+        return progress
+
+    def _identity(self) -> dict[str, Any]:
+        """What must not change between a checkpoint and its resume."""
+        run, optimizer = self.run, self.optimizer
+        return (
+            run.model_dump(include={"clients", "dtype", "freeze_embeddings", "lr_schedule"})
+            | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
+            | {
+                "the model's fingerprint": digest([optimizer.shards.shapes, optimizer.shards.checksums()]),
+                "the training data's fingerprint": self.data.training.fingerprint,
+                "the topology's fingerprint": digest(run.model_dump(include={"topology"})),
+            }
+        )
+
+    def _save_model(self) -> None:
+        model, prompt = self.engine.model, self.data.training.description
+        self.tokenizer.chat_template = self.tokenizer.chat_template or prompt.get("chat_template")
+        # Generation must stop at the token that training ended each answer with.
+        stops = model.generation_config.eos_token_id
+        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        if prompt["stop_token_id"] not in (*stops, None):
+            model.generation_config.eos_token_id = [*stops, prompt["stop_token_id"]]
+        with self.world.together():
+            if self.output.client_writes:
+                export(model, self.tokenizer, self.optimizer, self.output.model)
+
+    def _summarize(self, progress: Progress) -> None:
+        world, totals = self.world, progress.totals
+        scores = evaluate(self.engine.forward, self.data.evaluation, world)
+        summary = {
+            "steps": progress.steps,
+            "seconds": totals.seconds,
+            "tokens": totals.tokens,
+            "tokens_per_second": totals.tokens / totals.seconds,
+            "peak_memory_bytes": max(world.gather(_peak_memory(world.device)).values()),
+            "sent_bytes": totals.sent_bytes,
+            "eval": scores,
+            "eval_before": progress.eval_before,
+            "examples": self.data.sizes,
+            "passes": from_clients(world, progress.examples / len(self.data.training)),
+            "blocks": [block.name for block in self.optimizer.blocks],
+            "spectral_gap": self.optimizer.topology.spectral_gap,
+            "prompt": self.data.training.description,
+        }
+        with world.together():
+            self.output.write(self.output.summary, summary)
+        if self.output.writes:
+            display.conclude(summary, self.output.model)
+
+    def _of_writers(self, value: Any) -> list[Any]:
+        return [value for writes, value in self.world.gather((self.output.writes, value)).values() if writes]
+
+    def _tell(self, message: str) -> None:
+        if self.world.is_leader:
+            logger.info(message)
+
+
+def _continued(saved: dict[str, Any], planned: Progress) -> Progress:
+    """A length that was fitted to the batch stays when the batch changes. The user may lengthen the run."""
+    progress = Progress(**saved | {"totals": Totals(**saved["totals"])})
+    if progress.length != planned.length:
+        if planned.steps < progress.steps:
+            raise CheckpointError(
+                f"this run was planned for {progress.steps} steps, and a resume cannot cut it to {planned.steps}"
+            )
+        progress.steps, progress.length = planned.steps, planned.length
+    return progress
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

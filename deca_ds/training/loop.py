@@ -1,0 +1,70 @@
+"""The training loop."""
+
+import math
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+
+from deca_ds.checkpoint.saving import Saver
+from deca_ds.data.batches import Batches
+from deca_ds.errors import DecaError
+from deca_ds.training.config import RunConfig
+from deca_ds.training.display import progress_bar
+from deca_ds.training.engines import Engine
+from deca_ds.training.interrupts import Interrupts
+from deca_ds.training.journal import Journal, Totals
+from deca_ds.world import World
+
+
+@dataclass
+class Progress:
+    """What a checkpoint keeps beside the weights and the optimizer."""
+
+    #: The length of the run, and the settings that chose it.
+    steps: int
+    length: list[float | None]
+    eval_before: dict[str, float] = field(default_factory=dict)
+    #: Examples that this client has trained on. Not a step count, so that a resume may change the batch.
+    examples: int = 0
+    loss_scaling: dict[str, float] = field(default_factory=dict)
+    totals: Totals = field(default_factory=Totals)
+
+
+def train_steps(
+    run: RunConfig,
+    engine: Engine,
+    batches: Batches,
+    progress: Progress,
+    journal: Journal,
+    saver: Saver,
+    interrupts: Interrupts,
+) -> None:
+    optimizer, world, loss = engine.optimizer, engine.optimizer.world, math.nan
+    with progress_bar(optimizer.steps, progress.steps, world.is_leader) as show:
+        for step in range(optimizer.steps + 1, progress.steps + 1):
+            block = optimizer.blocks[optimizer.schedule.at(step - 1).block]
+            _seed_dropout(run.seed, world, step)
+            batch = batches.at(-(-progress.examples // batches.size))
+            journal.record(engine.step(batch), batch.tokens)
+            progress.examples += batches.size
+
+            last, scheduled = step == progress.steps, bool(run.save_every and step % run.save_every == 0)
+            if journal.due or scheduled or last:
+                news = journal.roll_call(interrupts.requested, save=run.save_every is None and saver.due)
+                loss, stop = news.loss, news.stop and not last
+                if scheduled or stop or (news.save and not last):
+                    progress.loss_scaling = engine.loss_scaling
+                    saver.save(asdict(progress))
+                if stop:
+                    saver.close()
+                    raise DecaError(f"interrupted, and saved at step {step}. Add --resume to continue")
+            show(step, block.name, loss)
+
+
+def _seed_dropout(seed: int, world: World, step: int) -> None:
+    """Randomness is a function of the step, so a checkpoint has no generator state to keep."""
+    state = int(np.random.SeedSequence([seed, world.client, world.shard, step]).generate_state(1)[0])
+    torch.default_generator.manual_seed(state)
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed(state)

@@ -1,0 +1,94 @@
+"""Opening the user's model, with a message for whatever is wrong with it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+
+from deca_ds.errors import ConfigError
+from deca_ds.training.config import RunConfig
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """All of a model but its weights."""
+
+    tokenizer: PreTrainedTokenizerBase
+    hidden_size: int
+    context: int | None
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        with _loading(name):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            _check_kind(name, config)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Given a folder with no tokenizer files, transformers makes one that knows no words.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ConfigError(f"{name} has no tokenizer; save one there with tokenizer.save_pretrained")
+        text = config.get_text_config()
+        return cls(tokenizer, text.hidden_size, getattr(text, "max_position_embeddings", None))
+
+
+def load_model(run: RunConfig) -> PreTrainedModel:
+    torch.manual_seed(run.seed)
+    with _loading(run.model):
+        model = AutoModelForCausalLM.from_pretrained(run.model, dtype=run.dtype, trust_remote_code=False)
+    if run.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
+    if run.activation_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise ConfigError(f"{run.model} has no activation checkpointing; drop --activation-checkpointing")
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        # Inputs that require gradients would carry backward past the active block.
+        model.disable_input_require_grads()
+    return model.train()
+
+
+def _check_kind(name: str, config: Any) -> None:
+    kind = config.model_type
+    # BERT and its kin load as causal models, but see the answer unless configured as decoders.
+    bidirectional = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or bidirectional:
+        raise ConfigError(
+            f"{name} ({kind}) is not a causal language model. Train it in your own script with deca_ds.DECA"
+        )
+    if getattr(config, "quantization_config", None):
+        raise ConfigError(
+            f"{name} is quantized, and its weights cannot be trained; use the full-precision model"
+        )
+    if (
+        Path(name).is_dir()
+        and not any(Path(name).glob("*.safetensors"))
+        and not any(Path(name).glob("*.bin"))
+    ):
+        raise ConfigError(f"{name} holds no weights; save them there with model.save_pretrained")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"cannot load the model '{name}' (a folder, or a name on the Hub): {reason}"
+        ) from None

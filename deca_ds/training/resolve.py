@@ -1,0 +1,63 @@
+"""Merges the sources of settings: a flag beats the config file, which beats DeepSpeed's file."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from deca_ds.config import DecaConfig
+from deca_ds.data.config import DataConfig
+from deca_ds.errors import ConfigError
+from deca_ds.training import zero_config
+from deca_ds.training.config import GROUPS, RunConfig, TrainConfig, read_json
+
+_GROUP_OF = {
+    name: group
+    for group, (settings, hidden) in GROUPS.items()
+    for name in settings.model_fields
+    if name not in hidden
+}
+
+
+def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
+    """Validate everything, and note each value that a stronger source replaced."""
+    sources = [("the command line", flags)]
+    if file is not None:
+        sources.insert(0, (str(file), read_json(file)))
+    deepspeed = {}
+    if path := _merge(sources).get("deepspeed_config"):
+        deepspeed = read_json(Path(str(path)))
+        sources.insert(0, (str(path), zero_config.stated_settings(deepspeed, str(path))))
+    values = _merge(sources)
+    run, data, optimizer = _parse(values)
+
+    notices = []
+    final = TrainConfig(run, data, optimizer, deepspeed).flat()
+    for name in values.keys() & final.keys():
+        *losers, (winner, _) = [source for source in sources if source[1].get(name) is not None]
+        notices += [
+            f"{name} = {final[name]} from {winner} overrides {stated[name]} from {loser}."
+            for loser, stated in losers
+            if stated[name] not in (final[name], values[name]) and [stated[name]] != final[name]
+        ]
+    if run.lr_schedule and deepspeed.pop("scheduler", None):
+        notices.append(f"lr_schedule = {run.lr_schedule} overrides the scheduler in {path}.")
+    scheduler = deepspeed.get("scheduler", {}).get("type")
+    if scheduler in ("OneCycle", "LRRangeTest") and any("lr" in stated for _, stated in sources[1:]):
+        raise ConfigError(f"the scheduler {scheduler} in {path} sets its own rates; drop it or 'lr'")
+    return TrainConfig(run, data, optimizer, deepspeed, tuple(sorted(notices)))
+
+
+def _merge(sources: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
+    for source, values in sources:
+        for name in values.keys() - _GROUP_OF.keys():
+            close = get_close_matches(name, _GROUP_OF, n=1)
+            hint = f"did you mean '{close[0]}'?" if close else "see `deca-ds train --help`"
+            raise ConfigError(f"unknown setting '{name}' in {source} ({hint})")
+    return {name: value for _, values in sources for name, value in values.items() if value is not None}
+
+
+def _parse(values: dict[str, Any]) -> tuple[RunConfig, DataConfig, DecaConfig]:
+    def of(group: str) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if _GROUP_OF[name] == group}
+
+    return RunConfig.parse(of("run")), DataConfig.parse(of("data")), DecaConfig.parse(of("optimizer"))

@@ -1,0 +1,88 @@
+"""The three ways into a run: start a launcher, be one of its ranks, or run every client as a thread."""
+
+import copy
+import logging
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.utils import logging as transformers_logging
+
+from deca_ds.simulation import simulate
+from deca_ds.training import defaults
+from deca_ds.training.checks import check_inputs
+from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.training.engines import Engine, TorchEngine, ZeroEngine
+from deca_ds.training.interrupts import Interrupts
+from deca_ds.training.job import Job
+from deca_ds.training.launch import launch, threads_for
+from deca_ds.training.pretrained import Pretrained, load_model
+from deca_ds.world import World, devices, join
+
+logger = logging.getLogger("deca_ds")
+
+
+def start_ranks(config: TrainConfig, argv: Sequence[str]) -> int:
+    run = config.run
+    Pretrained.open(run.model)
+    ranks = sum(run.sizes or [max(1, devices.count_gpus() // run.clients)] * run.clients)
+    _skip_gpu_search()
+    return launch(argv, ranks, mpi=run.transport == "mpi")
+
+
+def run_rank(config: TrainConfig) -> None:
+    run = config.run
+    world = join(run.clients, run.sizes, run.transport, run.timeout)
+    _prepare(config, world.is_leader, int(os.environ["LOCAL_SIZE"]))
+    with world.together():
+        check_inputs(config, [world.client])
+        pretrained = Pretrained.open(run.model)
+    native = all(world.gather(defaults.has_native_bfloat16(world.device)).values())
+    with world.together():
+        config = defaults.fit_settings(config, pretrained.hidden_size, native, world.shards)
+
+    def make_engine(settings: dict[str, Any]) -> Engine:
+        if of_client(run.sharding, world.client) == "fsdp2":
+            return TorchEngine.fully_sharded(config, settings, world)
+        return ZeroEngine(config, settings, pretrained.hidden_size, world)
+
+    interrupts = Interrupts()
+    with interrupts.installed():
+        Job(config, pretrained, world, make_engine).execute(interrupts)
+
+
+def run_threads(config: TrainConfig) -> None:
+    _prepare(config, True, config.run.clients)
+    pretrained, device = Pretrained.open(config.run.model), devices.claim(0)
+    config = defaults.fit_settings(config, pretrained.hidden_size, defaults.has_native_bfloat16(device), 1)
+    interrupts = Interrupts()
+
+    def client(model: Any, world: World) -> None:
+        Job(config, copy.deepcopy(pretrained), world, partial(TorchEngine, model, world=world)).execute(
+            interrupts
+        )
+
+    with interrupts.installed():
+        simulate(load_model(config.run).to(device), config.run.clients, client)
+
+
+def _prepare(config: TrainConfig, leader: bool, sharers: int) -> None:
+    """Share the host's cores, and let one rank do the talking."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads_for(sharers))
+    _skip_gpu_search()
+    transformers_logging.disable_progress_bar()
+    if leader:
+        for notice in config.notices:
+            logger.warning(notice)
+    else:
+        logger.setLevel(logging.WARNING)
+        transformers_logging.set_verbosity_error()
+
+
+def _skip_gpu_search() -> None:
+    """Without a GPU, DeepSpeed would warn once in every process."""
+    if not devices.count_gpus():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
