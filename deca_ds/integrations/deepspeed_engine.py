@@ -15,7 +15,7 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 
-from deca_ds.errors import CheckpointError, ConfigError
+from deca_ds.errors import CheckpointError, ConfigError, DecaError
 from deca_ds.integrations.deepspeed_optimizer import DecaZeroOptimizer
 from deca_ds.integrations.deepspeed_options import names_deca, optimizer_settings, refuse_unhonoured
 from deca_ds.optimizer import DECA
@@ -36,12 +36,22 @@ def register() -> None:
     def initialize(engine: Any, *args: Any, **kwargs: Any) -> None:
         optimizer = kwargs.get("optimizer")
         if isinstance(optimizer, DECA) or names_deca(kwargs.get("config") or {}):
-            with current_world().together():
+            with _shared_errors():
                 _check(engine, kwargs["config"], optimizer, kwargs.get("mpu") or kwargs.get("mesh_device"))
             engine.__class__ = DecaEngine
         stock(engine, *args, **kwargs)
 
     DeepSpeedEngine.__init__ = initialize
+
+
+@contextmanager
+def _shared_errors() -> Iterator[None]:
+    """Like `World.together`, but silent on success: clients without DeepSpeed make no matching call."""
+    try:
+        yield
+    except DecaError:
+        with current_world().together():
+            raise
 
 
 def _check(engine: Any, config: dict[str, Any], optimizer: Any, model_parallelism: Any) -> None:
@@ -69,7 +79,7 @@ class DecaEngine(DeepSpeedEngine):
 
     def _configure_optimizer(self, client_optimizer: None, model_parameters: list[Any]) -> None:
         world, stage = current_world(), self.zero_optimization_stage()
-        with world.together():
+        with _shared_errors():
             if self.has_moe_layers:
                 raise ConfigError(
                     "DECA cannot honour DeepSpeed's expert parallelism; use the model's own experts"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from deca_ds.integrations import scripts
 from deca_ds.transport.messages import DEFAULT_TIMEOUT
 from deca_ds.world import World, join
 
@@ -19,6 +18,8 @@ def init_distributed(
     Afterwards torch's default process group is this rank's client alone. `shards` gives the ranks of every
     client, or of each; `timeout` is how many seconds a neighbour may stay silent.
     """
+    from deca_ds.integrations import scripts
+
     world = join(clients, shards, transport, timeout)
     if find_spec("deepspeed"):
         prepare_deepspeed()
