@@ -10,13 +10,14 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
 
 from deca_ds.data.messages import Message, is_trained, tools_as_text, with_call_ids
 from deca_ds.data.rows import RowError
-from deca_ds.data.tokens import Draft, Tokens, fitted, shared_length
+from deca_ds.data.tokens import Draft, Tokens, fitted
 
 #: For a model that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -85,7 +86,7 @@ class Chat:
         start = len(prompt)
         if not whole.startswith(prompt):
             marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools, False)
-            start = shared_length([marked.rpartition(_MARK)[0], whole])
+            start = sum(takewhile(bool, map(str.__eq__, marked.rpartition(_MARK)[0], whole)))
             # A prompt that only opens the reply differently (with "<think>", say) yields to the finished form.
             if whole.startswith(self._render(messages[:-1], tools, False)):
                 prompt = whole[:start]

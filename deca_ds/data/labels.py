@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from deca_ds.data.rows import RowError
-from deca_ds.data.tokens import shared_length
 from deca_ds.errors import ConfigError, DataError
 
 MAX_LABELS = 1000
@@ -91,24 +90,8 @@ def all_labels(label_lists: Iterable[Sequence[str] | None]) -> list[str] | None:
 
 @dataclass(frozen=True)
 class Choices:
-    """The answers among which labelled text chooses, in the order of the labels.
-
-    Every answer starts with the same `shared` tokens (often none; for some tokenizers the space before a
-    digit). If the next token tells all labels apart, `deciding` lists it for each, and one forward pass over
-    an example classifies it: the argmax of `logits[example.prompt_length + shared - 1, deciding]`.
-    Otherwise `deciding` is None, and the `Examples.candidates` entry with the least summed loss is the class.
-    """
+    """The answers among which labelled text chooses. Labels may share their first tokens, so score them whole."""
 
     labels: tuple[str, ...]
     #: Tokens of each label as an answer, end-of-text included.
     answers: tuple[tuple[int, ...], ...]
-
-    @property
-    def shared(self) -> int:
-        return shared_length(self.answers) if len(self.answers) > 1 else 0
-
-    @property
-    def deciding(self) -> list[int] | None:
-        shared = self.shared
-        tokens = [answer[shared] for answer in self.answers]
-        return tokens if len(set(tokens)) == len(tokens) else None

@@ -143,10 +143,10 @@ def _open_dataset(name: str, hub: re.Match[str] | None, class_names: bool) -> Re
 
 
 @contextmanager
-def reading(name: str, *faults: type[Exception]) -> Iterator[None]:
+def reading(name: str, fault: type[Exception] = OSError) -> Iterator[None]:
     try:
         yield
     except DataError:
         raise
-    except (OSError, *faults) as error:
+    except (OSError, fault) as error:
         raise DataError(f"cannot read {name}: {error}") from None

@@ -1,7 +1,5 @@
 """Text to tokens, so that a prompt has the tokens that it will have at inference, whatever follows it."""
 
-from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from deca_ds.errors import DataError
@@ -63,11 +61,6 @@ class Tokens:
 
     def ended(self, ids: Ids) -> Ids:
         return ids if ids[-1:] == [self.eos] else [*ids, self.eos]
-
-
-def shared_length(sequences: Sequence[Sequence[object]]) -> int:
-    """The length of the start that all `sequences` have in common."""
-    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
 
 
 def shorten(prompt: Ids, room: int) -> Ids:

@@ -87,14 +87,10 @@ def test_no_token_spans_the_end_of_the_prompt(tmp_path, sentencepiece, prompt, a
     assert tokenizer.decode(example.ids, skip_special_tokens=True).lstrip() == prompt + answer
 
 
-@pytest.mark.parametrize(
-    ("labels", "shared", "deciding"),
-    [(["bad", "good"], 0, [" b", " g"]), (["0", "1"], 1, ["0", "1"]), (["bad", "go", "good"], 0, None)],
-)
-def test_labels_that_share_a_first_token_can_be_told_apart(tmp_path, labels, shared, deciding):
+@pytest.mark.parametrize("labels", [["0", "1"], ["bad", "go", "good"]])
+def test_labels_that_share_a_first_token_can_be_told_apart(tmp_path, labels):
     examples = encoded(tmp_path, [{"text": "t", "label": label} for label in labels])
-    assert examples.choices.shared == shared
-    assert examples.choices.deciding == (deciding and TINY.convert_tokens_to_ids(deciding))
+    assert len({answer[0] for answer in examples.choices.answers}) < len(labels)
     assert marked(examples.candidates(0), TINY) == [f"<s>t\nLabel:[ {label}</s>]" for label in labels]
 
 
@@ -242,7 +238,6 @@ def test_plain_transformers_reproduces_the_examples_from_their_description(tmp_p
     described = json.loads(json.dumps(examples.description))
     text = described["template"].format(**row) + described["answers"]["1"]
     assert examples[0].ids.tolist() == [*tokenizer(text).input_ids, described["stop_token_id"]]
-    assert examples.choices.shared == 1
 
     messages = chat("Hello?", "Hello.", "And 2 + 2?", "4")
     (example,) = encoded(tmp_path, [{"messages": messages}], tokenizer)
