@@ -9,11 +9,15 @@ from deca_ds.errors import ConfigError
 from deca_ds.transport.base import Peer
 
 
+def count_gpus() -> int:
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+
+
 def claim(local_rank: int) -> torch.device:
     """The ranks of a host take its GPUs in turn."""
-    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+    if not count_gpus() or not torch.cuda.is_available():
         return torch.device("cpu")
-    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    device = torch.device("cuda", local_rank % count_gpus())
     torch.cuda.set_device(device)
     return device
 
