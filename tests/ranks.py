@@ -46,7 +46,7 @@ def run_ranks(count, function, *args, timeout=240, **kwargs):
                     failures.append(f"rank {rank} failed:\n{results[rank]}")
             assert not failures, "\n".join(failures)
     finally:
-        for process in processes:
+        for process in reversed(processes):
             process.kill()
             process.join()
     return [results[rank] for rank in range(count)]

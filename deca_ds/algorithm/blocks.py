@@ -1,10 +1,11 @@
 """Cuts a model into blocks, from its structure or from the user's lists."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import groupby, takewhile
+from itertools import groupby
 
 from torch import nn
 
@@ -34,13 +35,19 @@ class Block:
     def name(self) -> str:
         """For people: `layers.0 to layers.1` is shortened to `layers.0-1`."""
         first, last = self.pieces[0], self.pieces[-1]
-        start, end = first.name.split("."), last.name.split(".")
         if first == last:
             return first.name + (f"[{first.offset}::{first.stride}]" if first.stride > 1 else "")
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(start, end, strict=False))))
-        if start[:-1] == end[:-1] and shared:
-            return ".".join(start[:-1])
-        return f"{'.'.join(start[: shared + 1])}-{end[shared]}"
+        start, end = _stem(first.name), _stem(last.name)
+        if start == end:
+            return start
+        stack, _, index = end.rpartition(".")
+        return f"{start}-{index}" if stack == start.rpartition(".")[0] else f"{start}-{end}"
+
+
+def _stem(name: str) -> str:
+    """A parameter's numbered layer, or else its module."""
+    numbered = re.match(r"(.+?\.\d+)\.", name)
+    return numbered[1] if numbered else name.rpartition(".")[0] or name
 
 
 def find_layers(model: nn.Module, prefix: str = "") -> Iterator[str]:

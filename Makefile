@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-slow lint
+
+# torch goes in first, so that no other package picks its version.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/deca-ds train --model EleutherAI/pythia-14m --data examples/demo/train.csv \
+		--eval-data examples/demo/test.csv --clients 4 --dirichlet 1 --output runs/demo --overwrite
+
+test: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-slow: .venv/installed
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,103 @@
+"""DECA written out plainly for all clients in one process. It shares no code with the package."""
+
+import copy
+
+import torch
+
+LINES = ("m", "v", "m_correction", "v_correction", "adam", "gossip", "signal", "bma_m", "bma_v", "reset")
+
+
+def ring(clients):
+    if clients <= 3:
+        return [[1 / clients] * clients] * clients
+    return [
+        [1 / 3 if (i - j) % clients in (0, 1, clients - 1) else 0 for j in range(clients)]
+        for i in range(clients)
+    ]
+
+
+def one_way(clients):
+    """A directed ring. Unlike a small plain ring, it leaves the clients apart after gossip."""
+    return [[{0: 0.7, 1: 0.3}.get((j - i) % clients, 0) for j in range(clients)] for i in range(clients)]
+
+
+def train(
+    model,
+    loss_of,
+    blocks,
+    weights,
+    *,
+    steps,
+    inner_steps,
+    lr,
+    paper,
+    eps=1e-8,
+    clip=None,
+    group_of=None,
+    without=None,
+):
+    """Return each client's fp32 weights. `loss_of(model, client, step)` is a client's loss.
+
+    A block maps parameter names to slices of rows. `group_of(name)` gives a factor on `lr` and a weight decay.
+    `without` leaves one line of the rule out.
+    """
+    a1, a2, b1, b2 = 0.9, 0.999, 0.9, 0.999
+    clients = range(len(weights))
+    models = [copy.deepcopy(model) for _ in clients]
+    x = [{name: p.detach().float().clone() for name, p in model.named_parameters()} for _ in clients]
+    m, v = ([{name: torch.zeros_like(p) for name, p in own.items()} for own in x] for _ in range(2))
+    for step in range(steps):
+        block, r = blocks[step // inner_steps % len(blocks)], step % inner_steps
+        grads = []
+        for i in clients:
+            parameters = dict(models[i].named_parameters())
+            with torch.no_grad():
+                for name, parameter in parameters.items():
+                    parameter.copy_(x[i][name])
+            loss = loss_of(models[i], i, step)
+            found = torch.autograd.grad(loss, [parameters[name] for name in block], materialize_grads=True)
+            g = {name: grad.float()[block[name]] for name, grad in zip(block, found, strict=True)}
+            norm = sum(part.square().sum() for part in g.values()).sqrt()
+            grads.append(
+                {name: part * min(1, clip / (norm + 1e-6)) if clip else part for name, part in g.items()}
+            )
+        for name, rows in block.items():
+            factor, decay = group_of(name) if group_of else (1, 0)
+            rate, decayed, half, root = lr * factor, [], [], []
+            for i in clients:
+                g, mi, vi = grads[i][name], m[i][name][rows], v[i][name][rows]
+                if r == 0 and without != "reset":
+                    mi.zero_(), vi.zero_()
+                mi[:] = g if without == "m" else a1 * mi + (1 - a1) * g
+                vi[:] = g * g if without == "v" else a2 * vi + (1 - a2) * g * g
+                m_hat = mi if without == "m_correction" else mi / (1 - a1 ** (r + 1))
+                v_hat = vi if without == "v_correction" else vi / (1 - a2 ** (r + 1))
+                root.append(v_hat.sqrt() + eps)
+                decayed.append(x[i][name][rows] * (1 - rate * decay))
+                half.append(decayed[i] if without == "adam" else decayed[i] - rate * m_hat / root[i])
+            for i in clients:
+                pull = sum(weights[i][j] * (half[j] - half[i]) for j in clients) * (without != "gossip")
+                mixed = half[i] + pull
+                if paper:
+                    h = (mixed - decayed[i]) * (without != "signal")
+                else:
+                    h = -((half[i] - decayed[i]) / rate + (pull / rate).clamp(-1, 1)) * root[i]
+                if without != "bma_m":
+                    m[i][name][rows] = b1 * m[i][name][rows] + (1 - b1) * h
+                if without != "bma_v":
+                    v[i][name][rows] = b2 * v[i][name][rows] + (1 - b2) * h * h
+                x[i][name][rows] = mixed
+            if not paper and r == inner_steps - 1:
+                mean = average(x)[name][rows]
+                for i in clients:
+                    x[i][name][rows] = mean
+    return x
+
+
+def average(weights):
+    return {name: torch.stack([own[name] for own in weights]).double().mean(0).float() for name in weights[0]}
+
+
+def distance(first, second):
+    assert first.keys() == second.keys()
+    return max((first[name].float() - second[name].float()).abs().max().item() for name in first)

@@ -1,0 +1,113 @@
+from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deca_ds.algorithm.topology import build_topology
+from deca_ds.config import GraphName
+from deca_ds.gossip.codec import CODECS
+from deca_ds.gossip.mixer import Mixer
+from deca_ds.sharding.base import Layout
+from deca_ds.sharding.lanes import Lane
+from deca_ds.transport.base import Stamp
+from deca_ds.world import local_worlds
+
+SIZE, STILL = 700, 40
+WHOLE = Layout("elements", 1)
+LANES = [Lane({WHOLE: 0}, slice(0, 301)), Lane({WHOLE: 0}, slice(301, SIZE))]
+STAMP = Stamp(0, 0, 0, 0)
+every_graph = pytest.mark.parametrize("graph", get_args(GraphName))
+shares = st.lists(st.sampled_from([1.0, 1.0, 3.0, 10.0]), min_size=2, max_size=7)
+
+
+def on_clients(graph, shares, job):
+    """Run `job(mixer, x, start)` on clients that moved apart from `start`, except in its last elements."""
+    generator = torch.Generator().manual_seed(len(shares))
+    start = torch.randn(SIZE, generator=generator)
+    before = start + 0.01 * torch.randn(len(shares), SIZE, generator=generator)
+    before[:, -STILL:] = start[-STILL:]
+    after, topology = before.clone(), build_topology(graph, len(shares))
+
+    def client(world):
+        try:
+            job(Mixer(world.transport, topology, [WHOLE] * len(shares), shares), after[world.client], start)
+            world.gather(None)
+        finally:
+            world.close()
+
+    with patch("deca_ds.gossip.mixer.CHUNK_BUDGET", 512), ThreadPoolExecutor(len(shares)) as pool:
+        list(pool.map(client, local_worlds(len(shares))))
+    assert torch.equal(after[:, -STILL:], before[:, -STILL:])
+    return before.double(), after.double()
+
+
+def mean(values, shares):
+    return torch.tensor(shares).double() @ values / sum(shares)
+
+
+def gossips(codec, count):
+    def job(mixer, x, start):
+        pull, coding = torch.empty(SIZE), codec and (codec, start, torch.zeros(SIZE))
+        for turn in range(count):
+            mixer.gossip(x, pull, LANES, STAMP, turn, coding)
+            x += pull
+
+    return job
+
+
+@every_graph
+@settings(max_examples=8)
+@given(shares, st.sampled_from(list(CODECS)))
+def test_gossip_keeps_the_mean_and_draws_clients_together(graph, shares, compression):
+    before, after = on_clients(graph, shares, gossips(CODECS[compression], 4))
+    assert (mean(after, shares) - mean(before, shares)).abs().max() < 1e-6
+    assert after.std(0).mean() < 0.9 * before.std(0).mean()
+
+
+@every_graph
+def test_plain_gossip_multiplies_by_the_mixing_matrix(graph):
+    before, after = on_clients(graph, [1.0] * 6, gossips(None, 2))
+    topology = build_topology(graph, 6)
+    np.testing.assert_allclose(after, topology.matrix(1) @ topology.matrix(0) @ before.numpy(), atol=1e-6)
+
+
+@every_graph
+@settings(max_examples=8)
+@given(shares, st.sampled_from(list(CODECS)))
+def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares, compression):
+    codec = CODECS[compression]
+    before, after = on_clients(
+        graph, shares, lambda mixer, x, start: mixer.average(x, LANES, STAMP, codec and (codec, start))
+    )
+    assert (after == after[0]).all()
+    assert (after[0] - mean(before, shares)).abs().max() < {"none": 1e-6, "int8": 5e-4, "int4": 8e-3}[compression]
+
+
+def test_error_feedback_makes_the_pull_right_on_average():
+    def pulls(codec):
+        def job(mixer, x, start):
+            pull, total = torch.empty(SIZE), torch.zeros(SIZE)
+            coding = codec and (codec, start, torch.zeros(SIZE))
+            for _ in range(40):
+                mixer.gossip(x, pull, LANES, STAMP, 0, coding)
+                total += pull / 40
+            x += total
+
+        return on_clients("ring", [1.0] * 2, job)[1]
+
+    # One 4-bit message alone is off by up to 2e-3.
+    assert (pulls(CODECS["int4"]) - pulls(None)).abs().max() < 1e-4
+
+
+@given(st.sampled_from(["int8", "int4"]), st.integers(1, 400), st.integers(-30, 30))
+def test_a_code_is_off_by_at_most_half_a_level(compression, count, power):
+    codec = CODECS[compression]
+    values = torch.randn(count, generator=torch.Generator().manual_seed(count)) * 10.0**power
+    message = codec.encode(values)
+    assert len(message) == codec.message_size(count)
+    assert (codec.decode(message, count) - values).abs().max() <= 0.51 * values.abs().max() / codec.top
