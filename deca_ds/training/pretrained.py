@@ -48,7 +48,10 @@ class Pretrained:
 def load_model(run: RunConfig) -> PreTrainedModel:
     torch.manual_seed(run.seed)
     with _loading(run.model):
-        model = AutoModelForCausalLM.from_pretrained(run.model, dtype=run.dtype, trust_remote_code=False)
+        # Neither the model's own code nor kernels from the Hub: nothing that is downloaded gets run.
+        model = AutoModelForCausalLM.from_pretrained(
+            run.model, dtype=run.dtype, trust_remote_code=False, use_kernels=False
+        )
     if run.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)
