@@ -11,6 +11,7 @@ _HOMES = {
     "current_world": "world",
     "fast_step": "fast",
     "init_distributed": "integrations.startup",
+    "keep_in_step": "integrations.sampling",
     "simulate": "simulation",
 }
 __all__ = list(_HOMES)

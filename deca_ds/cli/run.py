@@ -1,0 +1,55 @@
+"""`deca-ds run`: a script of the user's, unedited, on several clients."""
+
+import runpy
+import sys
+from argparse import REMAINDER, ArgumentParser, Namespace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from deca_ds.cli.flags import add_settings, given
+from deca_ds.config import Count, Settings
+from deca_ds.errors import ConfigError
+
+
+class ScriptConfig(Settings):
+    clients: Count | None = Field(None, description="Number of clients. Unset: one for each rank.")
+    transport: Literal["torch", "gloo", "mpi"] = Field("torch", description="What carries the gossip.")
+    timeout: float = Field(1800, gt=0, description="Most seconds that a rank waits for another.")
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="Set on all ranks before the script, so that new weights start equal."
+    )
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_settings(parser, ScriptConfig)
+    parser.add_argument("script", help="Its DeepSpeed config names the optimizer type DECA.")
+    parser.add_argument("arguments", nargs=REMAINDER, help="Passed to the script, after --local_rank.")
+
+
+def run(args: Namespace) -> None:
+    config = ScriptConfig.parse(given(args, ScriptConfig))
+    script = Path(args.script)
+    if not script.is_file():
+        raise ConfigError(
+            f"there is no script {script}; put this command's own flags before the script's name"
+        )
+
+    from transformers import set_seed
+
+    from deca_ds import launcher
+    from deca_ds.integrations.startup import init_distributed
+
+    clients = config.clients or launcher.discover().size
+    world = init_distributed(clients, transport=config.transport, timeout=config.timeout)
+    set_seed(config.seed)
+    local_rank = [] if args.local_rank is None else [f"--local_rank={args.local_rank}"]
+    sys.argv = [str(script), *local_rank, *args.arguments]
+    sys.path.insert(0, str(script.resolve().parent))  # as `python script.py` has it
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            world.close()  # so that no client waits for this one, and it waits for none
+        raise

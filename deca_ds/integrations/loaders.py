@@ -1,0 +1,104 @@
+"""The data loaders of a hand-written loop. Only the one that feeds the optimizer is lengthened."""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from deca_ds.errors import DataError
+from deca_ds.integrations.hooks import Hook, around
+from deca_ds.integrations.sampling import (
+    ClientOrder,
+    align,
+    client_order,
+    has_batch_order,
+    nested,
+    set_batch_order,
+)
+from deca_ds.watch import watch
+from deca_ds.world import World
+
+
+class _Pass(NamedTuple):
+    loader: Any
+    order: ClientOrder
+
+
+class Loaders:
+    """Nothing marks a loader as the training one, and meeting the other clients over any other could hang.
+
+    So all are watched, and the one drawn from last before an optimizer step is the training loader.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        #: By iterator, so that a pass is forgotten when its `for` loop ends.
+        self._open: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
+        self._training: ClientOrder | None = None
+        #: Batches in a step: as a DeepSpeed engine states them, if there is one, and as found.
+        self._accumulation, self._per_step = 0, 1
+        around("torch.utils.data.dataloader:DataLoader.__iter__", self._iterate)
+        around("deepspeed.runtime.engine:DeepSpeedEngine.__init__", self._initialize)
+
+    def _iterate(self, iterate: Hook, loader: Any) -> Any:
+        # A loader with persistent workers hands out its first iterator again.
+        if not has_batch_order(loader) or getattr(loader, "_iterator", None) is not None:
+            return iterate(loader)
+        sampler = loader.batch_sampler
+        order = next((link for link in nested(sampler) if isinstance(link, ClientOrder)), None)
+        if order is None:
+            order = client_order(sampler, self.world)
+            set_batch_order(loader, order)
+        try:
+            iterator = iterate(loader)
+        finally:
+            set_batch_order(loader, sampler)
+        self._open[iterator] = _Pass(loader, order)
+        return iterator
+
+    @property
+    def found(self) -> bool:
+        return self._training is not None
+
+    def find_training_loader(self) -> int | None:
+        """At an optimizer's first step. Collective; returns the steps of an epoch if all clients use a loader."""
+        latest, self._training = self._latest(), None
+        if latest is not None:
+            self._per_step = self._accumulation or latest._num_yielded or 1
+        if not all(self.world.gather(latest is not None).values()):
+            return None
+        loader = self._adopt(latest)
+        return min(self.world.gather(len(loader) // self._per_step).values()) or 1
+
+    def keep_aligned(self) -> None:
+        """At later steps, for a script that builds a new loader for each epoch."""
+        orders = [each.order for each in self._open.values()]
+        if self.found and orders and self._training not in orders:
+            self._adopt(self._latest())
+
+    def _latest(self) -> Any:
+        return max(self._open, key=lambda iterator: self._open[iterator].order.last_drawn, default=None)
+
+    def _adopt(self, iterator: Any) -> Any:
+        loader, order = self._open[iterator]
+        self._training = order
+        if not order.length:
+            with self.world.together():
+                align(order, self.world, self._per_step)
+                if order.exhausted and order.length > len(order.inner):
+                    raise DataError(
+                        f"the training loader's {len(order.inner)} batches ran out before it could be matched to "
+                        "the other clients'; pass it through deca_ds.keep_in_step(loader) before the loop"
+                    )
+            set_batch_order(loader, order)
+        return loader
+
+    def _initialize(self, initialize: Hook, engine: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(engine, *args, **kwargs)
+        if watch(engine.module).optimizer is None:
+            return
+        self._accumulation = engine.gradient_accumulation_steps()
+        # From `training_data=`. This loader samples examples, not batches.
+        if (loader := engine.training_dataloader) is not None:
+            order = loader.data_sampler = client_order(loader.data_sampler, self.world)
+            align(order, self.world, loader.batch_size * self._accumulation)
+            whole, rest = divmod(len(order), loader.batch_size)
+            loader.len = whole + bool(rest and not loader.dataloader_drop_last)
