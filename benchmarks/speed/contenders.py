@@ -13,6 +13,7 @@ import deca_ds
 from benchmarks.speed.models import Block
 from benchmarks.speed.workloads import Batch
 from deca_ds.data import collate
+from deca_ds.integrations.startup import prepare_deepspeed
 from deca_ds.watch import watch
 
 LR = 1e-5
@@ -80,11 +81,12 @@ class Deca(Contender):
         prefixes = tuple(f"{module}." for block in blocks for module in block.modules)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name.startswith(prefixes))
+        deca_ds.DECA.settle = self._timed(deca_ds.DECA.settle)  # the process serves this one trial
         self.fast = deca_ds.fast_step(model)
         settings = {"lr": LR, "inner_steps": inner_steps, "blocks": [block.modules for block in blocks]}
         settings["max_block_size"] = sum(parameter.numel() for parameter in model.parameters())
         if sharding == "zero3":
-            deca_ds.init_distributed(clients=1)
+            prepare_deepspeed()
             engine = _engine(model, 3, None, optimizer={"type": "DECA", "params": settings})
             super().__init__(engine, engine.optimizer)
         else:
@@ -92,14 +94,13 @@ class Deca(Contender):
                 for module in (*model.model.layers, model):
                     torch.distributed.fsdp.fully_shard(module)
             super().__init__(model, deca_ds.DECA(model, **settings))
-        self._watch = watch(model)
-        self._watch.optimizer.check_weights()
-        self._watch.settle = self._timed(self._watch.settle)
+        self._deca = watch(model).optimizer
+        self._deca.check_weights()
 
-    def _timed(self, settle: Callable[[], None]) -> Callable[[], None]:
-        def timed() -> None:
+    def _timed(self, settle: Callable[[Any], None]) -> Callable[[Any], None]:
+        def timed(optimizer: Any) -> None:
             start = time.perf_counter()
-            settle()
+            settle(optimizer)
             self.waited += time.perf_counter() - start
 
         return timed
@@ -108,7 +109,7 @@ class Deca(Contender):
         return collate(batch)
 
     def settle(self) -> None:
-        self._watch.settle()
+        self._deca.settle()
 
 
 def badam(model: Any, blocks: Sequence[Block], inner_steps: int) -> Contender:

@@ -17,7 +17,6 @@ from deca_ds.fast.families import Family
 from deca_ds.fast.head import token_losses
 from deca_ds.fast.layers import Context, leaf
 from deca_ds.fast.stream import Stream, upload
-from deca_ds.watch import watch
 
 
 class Pass:
@@ -31,14 +30,13 @@ class Pass:
         self.stack = list(getattr(model.base_model, family.stack))
 
     def losses(
-        self, start: int, frozen: int, active: int, entries: Sequence[Entry | None], cache: PrefixCache | None
+        self, start: int, frozen: int, entries: Sequence[Entry | None], cache: PrefixCache | None
     ) -> Tensor:
         """The loss of each prediction, example by example.
 
-        Stages from `start` on are called, those below `frozen` without gradients. `active` is the first
-        that reads a parameter under gossip. An example with an entry joins at that entry's depth.
+        Stages from `start` on are called, those below `frozen` without gradients. An example with an
+        entry joins at that entry's depth.
         """
-        self._active = active
         hidden = self.model.base_model(via=lambda _: self._body(start, frozen, entries, cache))
         targets = np.concatenate([example.targets for example in self.examples])
         targets = upload(targets[targets != IGNORED], self.device)
@@ -60,7 +58,6 @@ class Pass:
         rows = zip(stream.rows, self.examples, strict=True)
         wanted = upload(np.concatenate([at[example.targets != IGNORED] for at, example in rows]), self.device)
         hidden = self._run(range(frozen, len(self.stack) + 1), stream, hidden, wanted)
-        self._settle(len(self.stack) + 1)
         return leaf(getattr(self.model.base_model, self.family.norm), hidden)
 
     def _prefix(self, start: int, stop: int, entries: Sequence[Entry | None]) -> list[Tensor]:
@@ -88,7 +85,6 @@ class Pass:
         assert hidden is not None
         context = Context(stream, self._angles(stream, hidden))
         for stage in stages:
-            self._settle(stage)
             if stage == len(self.stack):
                 context = context._replace(wanted=wanted)
             hidden = self.stack[stage - 1](hidden, via=partial(self._layer, context=context))
@@ -101,7 +97,6 @@ class Pass:
         return self.family.layer(layer, hidden, context)
 
     def _embed(self, stream: Stream) -> Tensor:
-        self._settle(0)
         base = self.model.base_model
         hidden = base.get_input_embeddings()(stream.ids)
         if self.family.position_embedding:
@@ -116,7 +111,3 @@ class Pass:
         # Not through __call__: ranks differ in how often they get here, and ZeRO-3 records every call.
         cos, sin = self.model.base_model.rotary_emb.forward(like, stream.positions[None])
         return cos[0].float().contiguous(), sin[0].float().contiguous()
-
-    def _settle(self, stage: int) -> None:
-        if stage >= self._active:
-            watch(self.model).settle()

@@ -1,4 +1,4 @@
-"""Which stages of a model are trained, which are under gossip, and which have changed."""
+"""Which stages of a model are trained, and which have changed."""
 
 from collections.abc import Collection
 from typing import Any
@@ -32,10 +32,6 @@ class Stages:
             named = self._model.named_parameters(remove_duplicate=False)
             self._by_name = {name: stage_of.get(id(p), len(self._parts)) for name, p in named}
         return min((self._by_name.get(name, 0) for name in names), default=len(self._parts))
-
-    def within_layers(self, names: Collection[str]) -> bool:
-        self.first_named(names)
-        return all(0 < self._by_name.get(name, 0) <= self.layers for name in names)
 
     def survey(self) -> tuple[int, int]:
         """How many stages are frozen, and how many of those nobody has written to since the last survey.

@@ -65,7 +65,6 @@ class FastStep:
         self._modules: list[nn.Module] = []
         self._adopt()
         model.register_load_state_dict_post_hook(self._loaded)
-        model.register_forward_pre_hook(self._before_gather, prepend=True)
         self._listen()
 
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,13 +95,11 @@ class FastStep:
         if ids is None or labels is None or not tokenwise or not concerned:
             if per_example:
                 raise DataError("per_example needs input_ids and labels of shape [rows, tokens]")
-            watch(self.model).settle()
             return self._stock(*args, **kwargs)
         batch = Batch(ids, labels, mask, positions)
         wants_logits = not (per_example or self.model.training or torch.is_grad_enabled())
         output = None if wants_logits or not self.is_fast else self._fast(batch, inputs, per_example)
         if output is None:
-            watch(self.model).settle()
             output = plain_step(self._stock, batch, inputs, per_example, self._device())
         return output
 
@@ -118,8 +115,7 @@ class FastStep:
         self.cache.invalidate(unchanged)
         # Only under DECA is every write to the weights announced.
         caching = deterministic and active is not None and torch.is_grad_enabled() and self.cache.budget != 0
-        gossiped = self._stages.first_named(active or ())
-        frozen = min(frozen, gossiped) if torch.is_grad_enabled() else 0
+        frozen = frozen if torch.is_grad_enabled() else 0
         caching = caching and frozen > 1
         entries = [self.cache.get(example, frozen) if caching else None for example in examples]
         start = min(entry.depth if entry else 0 for entry in entries)
@@ -130,7 +126,7 @@ class FastStep:
         if device.type == "cpu":
             native.keep_freed_memory()
         losses = Pass(model, self._family, examples, device, share=deterministic).losses(
-            start, frozen, gossiped, entries, self.cache if caching else None
+            start, frozen, entries, self.cache if caching else None
         )
         counts = [int((example.targets != IGNORED).sum()) for example in trimmed]
         losses = losses[: sum(counts)]  # drops the filler's
@@ -195,25 +191,16 @@ class FastStep:
     def _listen(self) -> None:
         """Repeated at every call, since a copy of the model has a new watch."""
         found = watch(self.model)
+        # Every weight is read inside its module's call, where the optimizer's hooks wait for gossip.
         found.overlaps = True
         if self._changed not in found.listeners:
             found.listeners.append(self._changed)
-        hooks = self.model._forward_pre_hooks
-        for key in [key for key, hook in hooks.items() if hook == self._before_gather]:
-            hooks.move_to_end(key, last=False)  # a later fully_shard puts its own hook first
 
     def _changed(self, names: Collection[str]) -> None:
         self.cache.invalidate(self._stages.first_named(names) if self.is_fast else 0)
 
     def _loaded(self, *_: Any) -> None:
         self.cache.invalidate()
-
-    def _before_gather(self, model: nn.Module, _: Any) -> None:
-        """FSDP2 gathers what lies outside the layers before `forward` begins, so that cannot wait."""
-        if isinstance(model, FSDPModule):
-            found = watch(model)
-            if not self.is_fast or not self._stages.within_layers(found.active or ()):
-                found.settle()
 
 
 def _drops(module: nn.Module) -> bool:

@@ -116,23 +116,3 @@ def test_nothing_is_cached_without_an_optimizer_that_announces_its_writes():
     twin = copy.deepcopy(model)
     train_only(twin, blocks(twin)[3])
     assert [check(twin) > 0 for _ in range(2)] == [True, True]
-
-
-@pytest.mark.parametrize("block", range(6))
-def test_gossip_is_awaited_just_before_the_active_block_is_read(block):
-    model = build()
-    fast_step(model)
-    activate(model, block)
-    events = []
-    for index, layer in enumerate(model.model.layers):
-        layer.register_forward_hook(lambda *_, index=index: events.append(index))
-
-    def settle():
-        if "settled" not in events:
-            events.append("settled")
-            write(model, blocks(model)[block])
-
-    watch(model).settle = settle
-    assert watch(model).overlaps
-    check(model)
-    assert events.index("settled") == min(3, max(0, block - 1))
