@@ -85,6 +85,7 @@ class ZeroEngine(Engine):
 
         prepare_deepspeed()
         zero = zero_config.engine_config(config.deepspeed, config.run, settings, world.shards, hidden_size)
+        # One meeting, as under FSDP2: clients of both kinds may be in one run.
         with world.together():
             try:
                 deepspeed.DeepSpeedConfig(zero)
@@ -92,11 +93,10 @@ class ZeroEngine(Engine):
                 raise
             except (AssertionError, ValueError, TypeError, deepspeed.DeepSpeedConfigError) as error:
                 raise ConfigError(f"DeepSpeed refuses {config.run.deepspeed_config}: {error}") from None
-        # While this lives, from_pretrained at stage 3 partitions each module as soon as it is made.
-        partitioning = HfDeepSpeedConfig(zero)
-        with world.together():
+            # While this lives, from_pretrained at stage 3 partitions each module as soon as it is made.
+            partitioning = HfDeepSpeedConfig(zero)
             self.model = load_model(config.run)
-        del partitioning
+            del partitioning
         fast_step(self.model)
         self._engine, *_ = deepspeed.initialize(
             model=self.model, model_parameters=self.model.parameters(), config=zero

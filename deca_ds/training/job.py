@@ -64,16 +64,19 @@ class Job:
         self.output = Output(run)
 
     def execute(self, interrupts: Interrupts) -> None:
+        with self.output.claimed(self.world):
+            if self.run.overwrite:
+                self.output.clear(self.world)
+            self._train(interrupts)
+
+    def _train(self, interrupts: Interrupts) -> None:
         run, world, output = self.run, self.world, self.output
-        output.claim(world)
-        if run.overwrite:
-            output.clear(world)
         identity = self._identity()
         saver = Saver(output.checkpoints(world.client), self.engine.model, self.optimizer, identity)
         progress = self._begin(saver, identity)
         if run.resume and set(self._of_writers(output.finished_steps())) == {progress.steps}:
             self._tell(f"{output.root} already holds this run, finished.")
-            return output.release()
+            return
         if world.is_leader:
             held_out = None if run.eval_data else self.data.evaluated
             display.announce(run, self.optimizer, progress.steps, self.data.sizes, held_out)
@@ -94,7 +97,6 @@ class Job:
         self._save_model()
         interrupts.listening = False
         self._summarize(progress)
-        return output.release()
 
     def _begin(self, saver: Saver, identity: dict[str, Any]) -> Progress:
         """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""

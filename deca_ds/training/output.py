@@ -6,9 +6,10 @@ import math
 import os
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from deca_ds.checkpoint import disk
 from deca_ds.checkpoint.manifest import folders, step_of
@@ -30,7 +31,6 @@ class Output:
         self.client_writes = False
         #: Whether this rank does.
         self.writes = False
-        self._lock: int | None = None
 
     def checkpoints(self, client: int | str) -> Path:
         return self.root / "checkpoints" / f"client-{client}"
@@ -52,10 +52,11 @@ class Output:
                 "--overwrite to replace them, or choose another --output"
             )
 
-    def claim(self, world: "World") -> None:
+    @contextmanager
+    def claimed(self, world: "World") -> Iterator[None]:
         """Elect one writer for each distinct folder, so that clients with no common disk each get the results.
 
-        Collective across all clients.
+        Collective across all clients. Other runs are kept out until the block ends.
         """
         ticket = self.root / f".writer-{min(world.gather(secrets.token_hex(8)).values())}"
         for turn in (world.is_leader, world.shard == 0 and not world.is_leader):
@@ -63,11 +64,13 @@ class Output:
                 if turn:
                     ticket.mkdir(parents=True)
                     self.writes = True
-        with world.together():
-            if self.writes:
-                ticket.rmdir()
-                self._take_lock()
-        self.client_writes = world.gather(self.writes)[world.transport.me._replace(shard=0)]
+        with ExitStack() as held:
+            with world.together(), disk.writing(self.root):
+                if self.writes:
+                    ticket.rmdir()
+                    self._lock(held.enter_context((self.root / ".lock").open("w")))
+            self.client_writes = world.gather(self.writes)[world.transport.me._replace(shard=0)]
+            yield
 
     def clear(self, world: "World") -> None:
         """Remove an earlier run. Its model stays until the new one replaces it."""
@@ -87,18 +90,13 @@ class Output:
         if self.writes:
             disk.write_text(path, to_json(content, indent=2) + "\n")
 
-    def release(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-
     def _saved(self) -> list[Path]:
         everyone = self.checkpoints("*")
         return [folder for home in everyone.parent.glob(everyone.name) for folder in folders(home)]
 
-    def _take_lock(self) -> None:
-        self._lock = os.open(self.root / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    def _lock(self, file: IO[str]) -> None:
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(
                 f"another run is writing to {self.root}; stop it, or choose another --output"

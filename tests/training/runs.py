@@ -45,7 +45,7 @@ def write_model(path, seed=0, **overrides):
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<eos>", unk_token="<unk>", chat_template=template
     ).save_pretrained(path)
-    sizes = {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 3, "num_attention_heads": 2}
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(words), eos_token_id=0, **sizes | overrides))
     model.generation_config.repetition_penalty = 1.25
