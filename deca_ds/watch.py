@@ -16,9 +16,7 @@ class Watch:
         self.optimizer: Any = None
         #: Parameters of the active block; None until a DECA optimizer takes the model.
         self.active: frozenset[str] | None = None
-        #: Waits for gossip in flight and writes its result. Cheap when there is none.
-        self.settle: Callable[[], None] = _nothing
-        #: Set by a forward pass that calls `settle` before it reads an active parameter.
+        #: Set by a forward pass that reads weights only within their modules, so that gossip may overlap it.
         self.overlaps = False
         #: Called with the names of the parameters that the optimizer has just written.
         self.listeners: list[Callable[[Collection[str]], None]] = []
@@ -29,7 +27,6 @@ class Watch:
 
     def forget_optimizer(self) -> None:
         self.trainable = self.optimizer = self.active = None
-        self.settle = _nothing
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model belongs to no optimizer, but must not pass for one that the user froze.
@@ -39,7 +36,3 @@ class Watch:
 def watch(model: nn.Module) -> Watch:
     found: Watch = vars(model).setdefault("_deca_watch", Watch())
     return found
-
-
-def _nothing() -> None:
-    pass

@@ -24,7 +24,12 @@ def free_port():
 
 def run_ranks(count, function, *args, timeout=240, **kwargs):
     """Return what module-level `function(*args, **kwargs)` returns on each rank; fail if any rank fails."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count, "LOCAL_SIZE": count}
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "WORLD_SIZE": count,
+        "LOCAL_SIZE": count,
+    }
     waiting, processes, results = {}, [], {}
     for rank in range(count):
         env = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}

@@ -79,7 +79,9 @@ def groups(model, lr):
     ]
 
 
-def expected(model, clients, steps, *, paper=False, parts=1, settings=SETTINGS, graph=reference.ring, **options):
+def expected(
+    model, clients, steps, *, paper=False, parts=1, settings=SETTINGS, graph=reference.ring, **options
+):
     rule = {key: settings[key] for key in ("lr", "eps", "inner_steps")}
     weights = graph(clients)
     return reference.train(
@@ -166,5 +168,7 @@ def engine(model, stage, settings, parameters=None, accumulation=1, config=None)
 def tensor_bytes():
     """The memory of all live tensors of this process, each storage once."""
     gc.collect()
-    storages = (item.untyped_storage() for item in gc.get_objects() if type(item) in (torch.Tensor, nn.Parameter))
+    storages = (
+        item.untyped_storage() for item in gc.get_objects() if type(item) in (torch.Tensor, nn.Parameter)
+    )
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -51,7 +51,7 @@ class ModelHooks:
             model.register_load_state_dict_post_hook(_Hook(on_load)),
         ]
         self.watch = watch(model)
-        self.watch.optimizer, self.watch.settle = optimizer, optimizer.settle
+        self.watch.optimizer = optimizer
         self.watch.trainable = frozenset(name for name, p in shards.parameters.items() if p.requires_grad)
 
     def activate(self, names: Collection[str]) -> None:

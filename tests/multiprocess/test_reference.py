@@ -86,7 +86,14 @@ def sharded_run(shards, mixes):
 @functools.cache
 def sharded_reference(clients, case):
     options = CASES[case]
-    return toys.expected(toys.toy(options["tied"]), clients, options["steps"], clip=0.3, graph=reference.one_way, group_of=toys.group_of)
+    return toys.expected(
+        toys.toy(options["tied"]),
+        clients,
+        options["steps"],
+        clip=0.3,
+        graph=reference.one_way,
+        group_of=toys.group_of,
+    )
 
 
 LAUNCHES = {

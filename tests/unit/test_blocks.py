@@ -62,7 +62,12 @@ def test_both_ends_of_a_lane_hold_the_same_elements(piece, first, second):
     assert lanes(first) == lanes(second)
 
 
-@given(st.booleans(), st.none() | st.integers(1, 4), st.none() | st.integers(11, 600), st.sets(st.integers(0, 20)))
+@given(
+    st.booleans(),
+    st.none() | st.integers(1, 4),
+    st.none() | st.integers(11, 600),
+    st.sets(st.integers(0, 20)),
+)
 def test_every_trainable_element_is_in_exactly_one_block(tied, layers, cap, frozen):
     model = toys.toy(tied)
     for index, parameter in enumerate(model.parameters()):

@@ -85,7 +85,9 @@ def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares,
         graph, shares, lambda mixer, x, start: mixer.average(x, LANES, STAMP, codec and (codec, start))
     )
     assert (after == after[0]).all()
-    assert (after[0] - mean(before, shares)).abs().max() < {"none": 1e-6, "int8": 5e-4, "int4": 8e-3}[compression]
+    assert (after[0] - mean(before, shares)).abs().max() < {"none": 1e-6, "int8": 5e-4, "int4": 8e-3}[
+        compression
+    ]
 
 
 def test_error_feedback_makes_the_pull_right_on_average():

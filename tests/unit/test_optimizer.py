@@ -131,7 +131,9 @@ def test_a_gradient_that_is_not_finite_never_spreads(caplog):
         client = toys.Client(model, "plain", world=world)
         scaler = torch.amp.GradScaler("cpu")
         for step in range(6):
-            scaler.scale(toys.loss_of(model, world.client, step) * (torch.nan if world.client == step else 1)).backward()
+            scaler.scale(
+                toys.loss_of(model, world.client, step) * (torch.nan if world.client == step else 1)
+            ).backward()
             scaler.step(client.optimizer)
             scaler.update()
         return client.weights(), client.optimizer.metrics()
