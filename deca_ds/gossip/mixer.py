@@ -20,6 +20,11 @@ GOSSIP, UP, DOWN = range(3)
 Result = TypeVar("Result")
 
 
+def chunk_size(topology: Topology) -> int:
+    """Elements in one message."""
+    return max(1, CHUNK_BUDGET // max(1, topology.max_degree) // GROUP) * GROUP
+
+
 class Mixer:
     """Works chunk by chunk with two posts in flight, so coding overlaps sending and buffers stay small.
 
@@ -34,7 +39,7 @@ class Mixer:
         self.layouts = layouts
         self.shares = shares
         self.client = transport.me.client
-        self._chunk = max(1, CHUNK_BUDGET // max(1, topology.max_degree) // GROUP) * GROUP
+        self._chunk = chunk_size(topology)
         self._below = {child: self._share_of_subtree(child) for child in topology.children(self.client)}
 
     def connect(self, lanes: Iterable[Lane]) -> None:

@@ -20,6 +20,19 @@ from deca_ds.world import World
 EPOCH = 0
 
 
+def gossips_at(position: Position, config: DecaConfig, clients: int) -> bool:
+    """Not before a closing average, which would give the same result without it."""
+    if position.last and config.closing_average:
+        return False
+    alone = clients == 1 and config.signal != "paper"
+    return not alone and (position.inner + 1) % config.gossip_every == 0
+
+
+def gossip_turn(position: Position, config: DecaConfig) -> int:
+    """Consecutive within a visit, so that a time-varying graph goes through its whole period."""
+    return position.visit + position.inner // config.gossip_every
+
+
 class Network:
     def __init__(
         self, world: World, config: DecaConfig, shards: Shards, shapes: Mapping[str, tuple[int, ...]]
@@ -34,11 +47,7 @@ class Network:
         self._mixer.connect(arrange(pieces, self.layouts, shards.layout, shards.rank)[1])
 
     def gossips_at(self, position: Position) -> bool:
-        """Not before a closing average, which would give the same result without it."""
-        if position.last and self.config.closing_average:
-            return False
-        alone = self.topology.clients == 1 and self.config.signal != "paper"
-        return not alone and (position.inner + 1) % self.config.gossip_every == 0
+        return gossips_at(position, self.config, self.topology.clients)
 
     def gossip(self, state: BlockState, position: Position, step: int) -> Tensor:
         """The pull of the neighbours on the master weights, in the state's scratch buffer."""
@@ -46,8 +55,7 @@ class Network:
         if codec := CODECS[self.config.compression]:
             assert state.start is not None and state.residual is not None
             coding = codec, state.start, state.residual
-        # Consecutive within a visit, so that a time-varying graph goes through its whole period.
-        turn = position.visit + position.inner // self.config.gossip_every
+        turn = gossip_turn(position, self.config)
         stamp = Stamp(EPOCH, position.block, step, 0)
         self._mixer.gossip(state.master, state.gradient, state.flat.lanes, stamp, turn, coding)
         return state.gradient

@@ -21,6 +21,7 @@ from deca_ds.optimizer import saving
 from deca_ds.optimizer.health import Health
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
 from deca_ds.optimizer.planning import RATES, agree_on_blocks, group_indices
+from deca_ds.optimizer.weights import Apart, Weights
 from deca_ds.sharding import find_shards
 from deca_ds.sharding.base import Shards
 from deca_ds.sharding.state import BlockState, FlatBlock
@@ -73,7 +74,8 @@ class DECA(torch.optim.Optimizer):
             self.world, self.config, self.shards, {n: self.shards.shapes[n] for n in self._group_of}
         )
         self.topology = self._network.topology
-        self._flats = [FlatBlock(block, self.shards, self._network.layouts, device) for block in self.blocks]
+        flats = [FlatBlock(block, self.shards, self._network.layouts, device) for block in self.blocks]
+        self._weights = Weights(model, flats, self._network)
         self._health = Health(self.shards, device)
         self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
 
@@ -86,8 +88,6 @@ class DECA(torch.optim.Optimizer):
         self._state: BlockState | None = None
         self._pending: Pending | None = None
         self._rates: np.ndarray | None = None
-        #: Inside `agreed`, this client's own values of the finished blocks that were averaged.
-        self._set_aside: dict[int, Tensor] = {}
         self._weights_checked = self._weights_loaded = self._averaged = self._released = False
         self._set_schedule()
         self._hooks.activate(self.blocks[0].names)
@@ -176,21 +176,27 @@ class DECA(torch.optim.Optimizer):
                 self._pending = self.world.transport.background(gossip)
                 self._hooks.close_gates(state.flat.block.names)
                 return
-            gossip()
+            with self._health.waiting():
+                gossip()
         if position.last:
-            self._close(state, position)
+            with self._health.waiting():
+                self._weights.close(position.block, state, self.steps)
+            self._state = None
+            self._hooks.activate(self.blocks[self.schedule.at(self.steps).block].names)
+            self._health.report(self.world.client)
         else:
-            self._store(state.flat, state.master)
+            self._weights.store(state.flat, state.master)
 
     def settle(self) -> None:
         """Wait for gossip in flight and write its result into the model."""
         if self._pending and self._state:
             pending, self._pending = self._pending, None
             self._hooks.open_gates()
-            pending.wait()
+            with self._health.waiting():
+                pending.wait()
             # Possibly from within a forward pass, whose mode must not reach the weights.
             with torch.inference_mode(False), torch.no_grad():
-                self._store(self._state.flat, self._state.master)
+                self._weights.store(self._state.flat, self._state.master)
 
     def check_weights(self) -> None:
         """Make sure that all clients start from the same weights. The first step does so otherwise."""
@@ -211,7 +217,7 @@ class DECA(torch.optim.Optimizer):
             )
         if state := self._current():
             return state
-        flat = self._flats[self.schedule.at(self.steps).block]
+        flat = self._weights.flats[self.schedule.at(self.steps).block]
         self._state = BlockState(
             flat, keep_start=self.config.compressed, keep_residual=self.config.compression != "none"
         )
@@ -243,107 +249,53 @@ class DECA(torch.optim.Optimizer):
             rates = Rates(self._lr(index), group["betas"], group["eps"], group["weight_decay"])
             yield rates, (state.master[at], state.gradient[at], state.exp_avg[at], state.exp_avg_sq[at])
 
-    def _close(self, state: BlockState, position: Position) -> None:
-        final = state.master
-        if self.config.closing_average:
-            # Prepared in scratch space, so that a broken link leaves the master weights whole.
-            final = self._network.average(
-                state.gradient.copy_(final), state.flat.lanes, position.block, self.steps, state.start
-            )
-        self._store(state.flat, final, unbiased=True)
-        if self.config.closing_average:
-            self.shards.agreed(state.flat.block.names)
-        self._state = None
-        self._hooks.activate(self.blocks[self.schedule.at(self.steps).block].names)
-        self._health.report(self.world.client)
-
-    def _store(self, flat: FlatBlock, values: Tensor, *, unbiased: bool = False) -> None:
-        flat.store(values, f"{self.config.seed}:{self.steps}" if unbiased else None)
-        self._hooks.watch.changed(flat.block.names)
-
     # The agreed model
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
         """Inside, the model holds the clients' average. Afterwards training goes on as if nothing had happened."""
-        if self._averaged:
-            yield
-            return
-        with torch.no_grad():
-            self._set_aside = {
-                i: self._flats[i].load_compact().cpu() for i in self._apart() if i != self._open_block()
-            }
-            self._average()
-        self._averaged = True
+        apart, nested = self._apart(), self._averaged
+        if not nested:
+            self._weights.keep_own(apart)
         try:
+            self._weights.average(apart, self.steps)
+            self._averaged = True
             yield
         finally:
-            self._averaged = False
-            with torch.no_grad():
-                while self._set_aside:
-                    index, values = self._set_aside.popitem()
-                    self._store(self._flats[index], values)
-                if self._state:
-                    self._store(self._state.flat, self._state.master)
+            self._averaged = nested
+            self._weights.restore_own(apart)
 
-    @torch.no_grad()
+    def agreed_state_dict(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The clients' average of a whole state dict, for code that only each client's rank 0 runs."""
+        return self._weights.average_entries(state_dict, self._apart(), self.steps)
+
     def finish(self) -> None:
         """End training: leave the clients' average in the model, and unfreeze what the optimizer froze."""
-        if not self._released:
-            self._average()
-            self.shards.agreed({name for index in self._apart() for name in self.blocks[index].names})
-            self.release()
+        apart = self._apart()
+        self._weights.average(apart, self.steps)
+        self.shards.agreed({name for index in apart for name in self.blocks[index].names})
+        self.release()
 
     def release(self) -> None:
         """Let go of the model as it is, without talking to other clients."""
-        self.settle()
-        self._hooks.remove()
-        self._state, self._released = None, True
+        if not self._released:
+            self.settle()
+            self._hooks.remove()
+            self._state, self._released = None, True
 
-    @torch.no_grad()
-    def agreed_state_dict(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The clients' average of a whole state dict, for code that only each client's rank 0 runs."""
-        result = dict(state_dict)
-        apart = [] if self._averaged or self.world.clients == 1 else self._apart()
-        blocks = {name: index for index in apart for name in self.blocks[index].names}
-        means: dict[int, Tensor] = {}
-        for name, parameter in self.shards.model.named_parameters(remove_duplicate=False):
-            if name in blocks and name in result:
-                own = result[name]
-                values = own.to(self._flats[0].device, torch.float32, copy=True).reshape(-1)
-                mean = self._network.average_among_first_ranks(values, blocks[name], self.steps)
-                means[id(parameter)] = mean.view(own.shape).to(own)
-            if name in result and id(parameter) in means:
-                result[name] = means[id(parameter)]
-        return result
-
-    def _open_block(self) -> int | None:
+    def _apart(self) -> Apart:
+        if self._released or self._averaged:
+            return {}
         position = self.schedule.at(self.steps)
-        return position.block if position.inner and self._current() else None
-
-    def _apart(self) -> list[int]:
-        """The blocks in which clients differ, or whose best values are not in the model."""
-        if self._released:
-            return []
-        if not self.config.closing_average:
-            return list(range(self.schedule.reached(self.steps)))
-        return [] if (index := self._open_block()) is None else [index]
-
-    def _average(self) -> None:
-        for index in self._apart():
-            flat = self._flats[index]
-            state = self._state if index == self._open_block() else None
-            values, start = (state.master.clone(), state.start) if state else (flat.load(), None)
-            self._store(
-                flat, self._network.average(values, flat.lanes, index, self.steps, start), unbiased=True
-            )
+        visited = range(0 if self.config.closing_average else self.schedule.reached(self.steps))
+        return dict.fromkeys(visited) | ({position.block: self._current()} if position.inner else {})
 
     # Saving and figures
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding."""
         state = self._current() if self.schedule.at(self.steps).inner else None
-        own = {self._flats[index]: values for index, values in self._set_aside.items()}
+        own = self._weights.set_aside
         return super().state_dict() | saving.describe(self.steps, self.schedule, self.blocks, state, own)
 
     @torch.no_grad()
@@ -353,14 +305,14 @@ class DECA(torch.optim.Optimizer):
         steps, schedule = saving.position(state_dict, self.schedule, self.blocks)
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         self.steps, self.schedule, self._state = steps, schedule, None
-        for flat, values in saving.own_weights(state_dict, self._flats):
-            self._store(flat, values)
+        for flat, values in saving.own_weights(state_dict, self._weights.flats):
+            self._weights.store(flat, values)
         position = schedule.at(steps)
         self._hooks.activate(self.blocks[position.block].names)
         if position.inner:
             state = self._open()
             saving.restore(state_dict, state)
-            self._store(state.flat, state.master)
+            self._weights.store(state.flat, state.master)
 
     @property
     def grad_norm(self) -> Tensor:
@@ -368,5 +320,6 @@ class DECA(torch.optim.Optimizer):
         return self._health.grad_norm
 
     def metrics(self) -> dict[str, float]:
-        """The last gradient norm, the norm of the neighbours' pull before it, and the steps left out so far."""
+        """The last gradient norm, the norm of the neighbours' pull before it, and totals of steps left out and of
+        seconds spent waiting for gossip and closing averages."""
         return self._health.metrics()

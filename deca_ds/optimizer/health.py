@@ -1,6 +1,9 @@
 """Scales the gradient, and keeps the figures that show whether training is well. None of it syncs a GPU."""
 
 import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -24,6 +27,7 @@ class Health:
         self.skipped = torch.zeros((), device=device)
         self._squared_pull, self._pull, self._streak, self._skips = torch.zeros(4, device=device)
         self._reported = 0
+        self._waited = 0.0
 
     def measure(self, gradient: Tensor, loss_scale: float, max_norm: float) -> Tensor:
         """The divisor that undoes the loss scale and clips the client's gradient."""
@@ -40,11 +44,18 @@ class Health:
     def note_pull(self, pull: Tensor) -> None:
         self._squared_pull = squared_norm(pull)
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
     def metrics(self) -> dict[str, float]:
         return {
             "grad_norm": float(self.grad_norm),
             "pull_norm": float(self._pull),
             "skipped": float(self._skips),
+            "wait_seconds": self._waited,
         }
 
     def report(self, client: int) -> None:

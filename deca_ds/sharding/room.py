@@ -13,12 +13,20 @@ BLOCK_SHARE = 0.6
 
 def block_room(shards: Shards, state_device: torch.device, compressed: bool) -> int:
     """In elements. It depends on the device's total memory, not on its load, so a rerun plans the same."""
-    if state_device.type == "cuda":
-        memory = torch.cuda.get_device_properties(state_device).total_memory
-    else:
-        memory = psutil.virtual_memory().total // shards.layout.ranks
-    if state_device == shards.device:
-        memory = max(memory - shards.weight_bytes(), memory // 20)
-    whole_gradient = max(parameter.itemsize for parameter in shards.parameters.values())
-    state = (STATE_BYTES + CODING_BYTES * compressed) / shards.layout.ranks
-    return int(memory * BLOCK_SHARE / (state + whole_gradient))
+    ranks = shards.layout.ranks
+    weights = shards.weight_bytes() if state_device == shards.device else 0
+    itemsize = max(parameter.itemsize for parameter in shards.parameters.values())
+    return room_beside(weights, device_memory(state_device, ranks), ranks, itemsize, compressed)
+
+
+def device_memory(device: torch.device, ranks: int) -> int:
+    """A GPU's, or this rank's share of the host's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // ranks
+
+
+def room_beside(weights: int, memory: int, ranks: int, itemsize: int, compressed: bool) -> int:
+    """Each rank holds its share of the state, and a whole gradient in the weights' dtype."""
+    state = (STATE_BYTES + CODING_BYTES * compressed) / ranks
+    return int(max(memory - weights, memory // 20) * BLOCK_SHARE / (state + itemsize))

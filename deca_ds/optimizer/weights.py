@@ -1,0 +1,66 @@
+"""Writes blocks into the model: this client's own values, or the clients' average."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from deca_ds.gossip.network import Network
+from deca_ds.sharding.state import BlockState, FlatBlock
+from deca_ds.watch import watch
+
+#: Blocks in which clients differ, by index, each with its state if it is the one being visited.
+Apart = Mapping[int, BlockState | None]
+
+
+class Weights:
+    def __init__(self, model: nn.Module, flats: Sequence[FlatBlock], network: Network) -> None:
+        self.flats = flats
+        #: While the model holds the average for a moment: this client's own values of finished blocks.
+        self.set_aside: dict[FlatBlock, Tensor] = {}
+        self._model = model
+        self._network = network
+
+    def store(self, flat: FlatBlock, values: Tensor, final_at: int | None = None) -> None:
+        """Values that no master copy backs any more are final: they are rounded without bias, keyed by step."""
+        flat.store(values, None if final_at is None else f"{self._network.config.seed}:{final_at}")
+        watch(self._model).changed(flat.block.names)
+
+    def close(self, index: int, state: BlockState, step: int) -> None:
+        flat = state.flat
+        if not self._network.config.closing_average:
+            self.store(flat, state.master, step)
+            return
+        # Prepared in scratch space, so that a broken link leaves the master weights whole.
+        mean = self._network.average(state.gradient.copy_(state.master), flat.lanes, index, step, state.start)
+        self.store(flat, mean, step)
+        flat.shards.agreed(flat.block.names)
+
+    def average(self, apart: Apart, step: int) -> None:
+        for index, state in apart.items():
+            flat = self.flats[index]
+            values, start = (state.master.clone(), state.start) if state else (flat.load(), None)
+            self.store(flat, self._network.average(values, flat.lanes, index, step, start), step)
+
+    def keep_own(self, apart: Apart) -> None:
+        finished = (self.flats[index] for index, state in apart.items() if not state)
+        self.set_aside = {flat: flat.load_compact().cpu() for flat in finished}
+
+    def restore_own(self, apart: Apart) -> None:
+        for index, state in apart.items():
+            self.store(self.flats[index], state.master if state else self.set_aside.pop(self.flats[index]))
+
+    def average_entries(self, state_dict: Mapping[str, Tensor], apart: Apart, step: int) -> dict[str, Tensor]:
+        """Among each client's rank 0 alone, from whole tensors."""
+        result = dict(state_dict)
+        blocks = {name: index for index in apart for name in self.flats[index].block.names}
+        means: dict[int, Tensor] = {}
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            if name in blocks and name in result:
+                own = result[name]
+                values = own.to(self.flats[0].device, torch.float32, copy=True).reshape(-1)
+                mean = self._network.average_among_first_ranks(values, blocks[name], step)
+                means[id(parameter)] = mean.view(own.shape).to(own)
+            if name in result and id(parameter) in means:
+                result[name] = means[id(parameter)]
+        return result
