@@ -1,25 +1,47 @@
 """Writing the model as a folder that plain transformers loads."""
 
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from deca_ds.checkpoint import disk
-from deca_ds.optimizer import DECA
+from deca_ds.sharding.base import Shards
 
 
-def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, optimizer: DECA, path: Path) -> None:
-    """Collective within a client, whose first rank writes. A device holds one whole tensor at a time."""
-    shards, writes = optimizer.shards, optimizer.world.shard == 0
+def export(shards: Shards, tokenizer: PreTrainedTokenizerBase, prompt: dict[str, Any], path: Path) -> None:
+    """Collective within a client, whose first rank writes. A device holds one whole tensor at a time.
+
+    `prompt` is the training examples' description.
+    """
+    model: PreTrainedModel = shards.model
     state = {}
     for name in shards.parameters:
         tensor = shards.full(name)
-        if writes:
+        if shards.rank == 0:
             state[name] = tensor.detach().cpu()
     persistent = model.state_dict().keys()
-    if not writes:
+    if shards.rank:
         return
     state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
+    tokenizer.chat_template = tokenizer.chat_template or prompt.get("chat_template")
     with disk.new_folder(path) as draft:
-        model.save_pretrained(draft, state_dict=state, max_shard_size="5GB")
+        _save_model(model, state, prompt["stop_token_id"], draft)
         tokenizer.save_pretrained(draft)
+
+
+def _save_model(model: PreTrainedModel, state: dict[str, Any], stop: int | None, folder: Path) -> None:
+    generation = model.generation_config
+    # Generation must stop at the token that training ended each answer with.
+    stops = generation.eos_token_id
+    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+    if stop not in (*stops, None):
+        generation.eos_token_id = [*stops, stop]
+    # save_pretrained refuses settings that from_pretrained accepts and published models have, such as a
+    # temperature without sampling. That must not cost a run its result.
+    model.generation_config = type(generation)()
+    try:
+        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")

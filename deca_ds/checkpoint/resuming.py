@@ -20,26 +20,26 @@ from deca_ds.checkpoint.manifest import (
     step_of,
 )
 from deca_ds.errors import CheckpointError
+from deca_ds.gossip.agreement import digest
 from deca_ds.optimizer import DECA
+from deca_ds.sharding.base import Shards
+from deca_ds.world import World
 
 logger = logging.getLogger("deca_ds")
-
-
-class _IncompleteError(CheckpointError):
-    """A rank's part is absent, as it is after a kill during a save."""
 
 
 class Checkpoint:
     """The verified files from which one rank restores its state."""
 
-    def __init__(self, folder: Path, optimizer: DECA) -> None:
-        self.folder, self._optimizer = folder, optimizer
+    def __init__(self, folder: Path, shards: Shards) -> None:
+        self.folder, self._shards = folder, shards
         self._manifests = self._read_manifests()
         for manifest in self._manifests:
             manifest.verify(folder)
         first = self._manifests[0]
         self.step, self.identity, self.progress = first.step, first.identity, first.progress
-        self.names = list(first.spans)
+        #: The parameters that training has changed, and the files that hold them.
+        self.names, self.parts = list(first.spans), sorted(first.parts.keys() - {OPTIMIZER})
 
     def check_identity(self, identity: dict[str, Any]) -> None:
         now = json.loads(json.dumps(identity))
@@ -54,18 +54,28 @@ class Checkpoint:
                 "and settings that it began with, or choose another --output"
             )
 
-    def restore(self) -> None:
+    def restore(self, optimizer: DECA) -> None:
         """Load the weights and the optimizer's state. Collective within the client."""
-        for part in sorted(self._manifests[0].parts.keys() - {OPTIMIZER}):
-            self._optimizer.shards.write(self._slices(part))
+        for part in self.parts:
+            self._shards.write(self.weights(part))
         slices = {
             key: tensor for saved in self._manifests for key, tensor in self._load(saved, OPTIMIZER).items()
         }
-        self._optimizer.load_state_dict(self._manifests[0].optimizer | {"slices": slices})
+        optimizer.load_state_dict(self._manifests[0].optimizer | {"slices": slices})
+
+    def weights(self, part: str) -> dict[str, Tensor]:
+        """This rank's slices of the parameters in one of `parts`."""
+        pieces = defaultdict(list)
+        for manifest in self._manifests:
+            for name, saved in self._load(manifest, part).items():
+                start, stop = self._shards.span(name)
+                offset = manifest.spans[name][0]
+                pieces[name].append(saved[max(start - offset, 0) : max(stop - offset, 0)])
+        return {name: torch.cat(pieces[name]).to(self._shards.device) for name in sorted(pieces)}
 
     def _read_manifests(self) -> list[Manifest]:
         """Only this rank's if the client is sharded as it was, so that its hosts need share no disk."""
-        shards = self._optimizer.shards
+        shards = self._shards
         if manifest_path(self.folder, shards.rank).exists():
             own = self._manifest(shards.rank)
             if own.layout == shards.layout:
@@ -75,7 +85,7 @@ class Checkpoint:
     def _manifest(self, shard: int) -> Manifest:
         path = manifest_path(self.folder, shard)
         if not path.exists():
-            raise _IncompleteError(f"{path} is missing")
+            raise CheckpointError(f"{path} is missing")
         manifest = Manifest.read(path)
         if (manifest.step, manifest.shard) != (step_of(self.folder.name), shard):
             raise DamagedError(f"{path} was written for rank {manifest.shard} at step {manifest.step}")
@@ -85,26 +95,21 @@ class Checkpoint:
         # Mapped, not read: a rank touches only the ranges that it needs.
         return load_file(part_path(self.folder, manifest.shard, part))
 
-    def _slices(self, part: str) -> dict[str, Tensor]:
-        pieces = defaultdict(list)
-        for manifest in self._manifests:
-            for name, saved in self._load(manifest, part).items():
-                start, stop = self._optimizer.shards.span(name)
-                offset = manifest.spans[name][0]
-                pieces[name].append(saved[max(start - offset, 0) : max(stop - offset, 0)])
-        return {name: torch.cat(pieces[name]).to(self._optimizer.world.device) for name in sorted(pieces)}
+
+def fingerprint(shards: Shards) -> dict[str, str]:
+    """The part of a checkpoint's identity that names the model which training began with. Collective."""
+    return {"the model's fingerprint": digest([shards.shapes, shards.checksums()])}
 
 
-def newest_common(home: Path, optimizer: DECA) -> Checkpoint | None:
+def newest_common(home: Path, shards: Shards, world: World) -> Checkpoint | None:
     """None if no client has trained past its first checkpoint. Collective across all clients."""
-    world = optimizer.world
     found = world.gather([folder.name for folder in folders(home)])
     names = sorted({name for names in found.values() for name in names}, key=lambda n: (step_of(n), n))
     reasons = []
     for name in reversed(names):
         checkpoint, fault = None, None
         try:
-            checkpoint = Checkpoint(home / name, optimizer)
+            checkpoint = Checkpoint(home / name, shards)
         except CheckpointError as error:
             fault = (isinstance(error, DamagedError), str(error))
         faults = [fault for fault in world.gather(fault).values() if fault]

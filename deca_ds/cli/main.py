@@ -24,8 +24,13 @@ from deca_ds.errors import ConfigError, DecaError
 
 COMMANDS = {
     "train": "Fine-tune a model on several clients.",
+    "plan": "Show what a run will need and whether it fits, without loading weights.",
     "preview": "Show examples exactly as they are trained.",
+    "eval": "Score a model on a data file.",
+    "export": "Turn a run's checkpoint into a model folder.",
     "run": "Run your own training script with DECA, unedited.",
+    "report": "Write an HTML page about one or several runs.",
+    "doctor": "Check the packages, devices, MPI and launchers of this machine.",
     "selftest": "Check the devices and the links between clients.",
 }
 _GRACE_SECONDS = 5

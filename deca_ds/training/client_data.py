@@ -23,6 +23,10 @@ class ClientData:
     sizes: list[int]
     #: The number of evaluation examples of all clients.
     evaluated: int
+    #: Whether each client is scored on examples of its own.
+    own_evaluation: bool
+    #: Each client's examples of each label. Only for a split file: a private file's counts stay with it.
+    label_counts: list[dict[str, int]] | None
 
 
 def load_data(
@@ -46,14 +50,16 @@ def load_data(
     }
     remedy = "Clients that divide one file need the same copy of it. For private data, list a file per client"
     require_same(world, "the content of", common, remedy, quote=False)
+    label_counts = None
     if common_training:
-        training = split(training, run.clients, run.dirichlet, run.seed)[world.client]
+        portions = split(training, run.clients, run.dirichlet, run.seed)
+        training = portions[world.client]
+        label_counts = [counts for portion in portions if (counts := portion.label_counts)] or None
     ranks = world.transport.shards
     before, sharers = (sum(ranks[: world.client]), sum(ranks)) if common_evaluation else (0, world.shards)
     evaluation = evaluation.select(slice(before + world.shard, None, sharers))
-    return ClientData(
-        training, evaluation, from_clients(world, len(training)), sum(world.gather(len(evaluation)).values())
-    )
+    sizes, evaluated = from_clients(world, len(training)), sum(world.gather(len(evaluation)).values())
+    return ClientData(training, evaluation, sizes, evaluated, not common_evaluation, label_counts)
 
 
 def from_clients(world: World, value: Any) -> list[Any]:

@@ -25,16 +25,19 @@ _WARM_UP = 0.1
 
 def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, shards: int) -> TrainConfig:
     run, paper = config.run, config.optimizer.preset == "paper"
-    dtype: Dtype = "bfloat16" if native_bfloat16 and hidden_size >= _WIDE else "float32"
     defaults = {
         "lr": config.optimizer.lr if paper else float(f"{_RATE_TIMES_WIDTH / hidden_size:.1e}"),
         "max_grad_norm": 0.0 if paper else 1.0,
         "lr_schedule": None if "scheduler" in config.deepspeed else "constant" if paper else "linear",
-        "dtype": dtype,
+        "dtype": dtype_for(hidden_size, native_bfloat16),
     }
     unset = {name: value for name, value in defaults.items() if getattr(run, name) is None}
     batch = zero_config.fit_batch(config.deepspeed, run, shards)
     return replace(config, run=run.model_copy(update=unset | batch))
+
+
+def dtype_for(hidden_size: int, native_bfloat16: bool) -> Dtype:
+    return "bfloat16" if native_bfloat16 and hidden_size >= _WIDE else "float32"
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -55,9 +58,8 @@ def optimizer_settings(config: TrainConfig, sizes: list[int], client: int) -> di
     )
 
 
-def run_length(run: RunConfig, optimizer: DECA, steps_per_pass: float) -> int:
+def run_length(run: RunConfig, blocks: int, inner_steps: int | None, steps_per_pass: float) -> int:
     """Under a limit of `max_steps`, only a length that the user chose can end the run sooner."""
-    blocks, inner_steps = len(optimizer.blocks), optimizer.config.inner_steps
     if run.rounds:
         steps = run.rounds * blocks * (inner_steps or INNER_STEPS)
     elif run.passes:

@@ -55,9 +55,11 @@ class Engine(ABC):
 class TorchEngine(Engine):
     """A whole model, or one that FSDP2 shards."""
 
-    def __init__(self, model: PreTrainedModel, settings: dict[str, Any], world: World) -> None:
+    def __init__(
+        self, model: PreTrainedModel, settings: dict[str, Any], world: World, cache_bytes: int | None
+    ) -> None:
         self.model = self.forward = model
-        fast_step(model)
+        fast_step(model, cache_bytes)
         self.optimizer = DECA(model, world=world, **settings)
 
     @classmethod
@@ -67,7 +69,7 @@ class TorchEngine(Engine):
         # Each call moves just this rank's rows of one layer to the device.
         for module in (*map(model.get_submodule, find_layers(model)), model):
             fully_shard(module)
-        return cls(model, settings, world)
+        return cls(model, settings, world, config.run.cache_bytes)
 
     def _backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
@@ -97,7 +99,7 @@ class ZeroEngine(Engine):
             partitioning = HfDeepSpeedConfig(zero)
             self.model = load_model(config.run)
             del partitioning
-        fast_step(self.model)
+        fast_step(self.model, config.run.cache_bytes)
         self._engine, *_ = deepspeed.initialize(
             model=self.model, model_parameters=self.model.parameters(), config=zero
         )

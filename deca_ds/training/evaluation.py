@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +15,17 @@ from deca_ds.data.examples import Example, Examples
 from deca_ds.world import World
 
 #: Tokens in a call, unless one example is longer. No activations are kept, so this costs less than a step.
-_TOKENS = 4096
+CALL_TOKENS = 4096
 
 
-def evaluate(model: nn.Module, examples: Examples, world: World) -> dict[str, float]:
-    """`examples` are this rank's, and the scores are over those of all ranks. Collective across all clients.
+class Scores(NamedTuple):
+    overall: dict[str, float]
+    #: On each client's examples, for the clients that have any.
+    clients: list[dict[str, float]]
+
+
+def evaluate(model: nn.Module, examples: Examples, world: World) -> Scores:
+    """`examples` are this rank's. Collective across all clients.
 
     The loss is the mean over supervised tokens. The predicted label is the most probable whole answer.
     """
@@ -40,7 +48,12 @@ def evaluate(model: nn.Module, examples: Examples, world: World) -> dict[str, fl
         "tokens": int(examples.targets.sum()),
         "pairs": list(Counter(zip(truth.tolist(), losses.argmin(1).tolist(), strict=True)).items()),
     }
-    return _scores(list(world.gather(mine).values()), choices if examples.choices else None)
+    ranks = [(peer.client, rank) for peer, rank in sorted(world.gather(mine).items()) if rank["tokens"]]
+    labels = choices if examples.choices else None
+    return Scores(
+        _scores([rank for _, rank in ranks], labels),
+        [_scores([rank for _, rank in own], labels) for _, own in groupby(ranks, itemgetter(0))],
+    )
 
 
 def _calls(examples: Examples) -> Iterator[list[Example]]:
@@ -49,7 +62,7 @@ def _calls(examples: Examples) -> Iterator[list[Example]]:
     tokens = 0
     for index in range(len(examples)):
         for example in examples.candidates(index) if examples.choices else [examples[index]]:
-            if call and tokens + len(example.ids) > _TOKENS:
+            if call and tokens + len(example.ids) > CALL_TOKENS:
                 yield call
                 call, tokens = [], 0
             call.append(example)

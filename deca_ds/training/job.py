@@ -3,14 +3,17 @@
 import logging
 import resource
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import psutil
 import torch
 
 from deca_ds.checkpoint.export import export
-from deca_ds.checkpoint.resuming import newest_common
+from deca_ds.checkpoint.resuming import fingerprint, newest_common
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
@@ -19,11 +22,11 @@ from deca_ds.training import defaults, display
 from deca_ds.training.client_data import from_clients, load_data
 from deca_ds.training.config import TrainConfig
 from deca_ds.training.engines import Engine
-from deca_ds.training.evaluation import evaluate
+from deca_ds.training.evaluation import Scores, evaluate
 from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.journal import Journal, Totals
 from deca_ds.training.loop import Progress, train_steps
-from deca_ds.training.output import Output
+from deca_ds.training.output import Output, checkpoints_of
 from deca_ds.training.pretrained import Pretrained
 from deca_ds.world import World
 
@@ -61,7 +64,9 @@ class Job:
         self.engine = make_engine(defaults.optimizer_settings(config, self.data.sizes, world.client))
         self.optimizer = self.engine.optimizer
         self.optimizer.check_weights()
-        self.output = Output(run)
+        #: Seconds of this launch outside the training loop.
+        self._phases = {"start-up": time.time() - psutil.Process().create_time()}
+        self.output, self._checkpoints = Output(run), checkpoints_of(run.output, world.client)
 
     def execute(self, interrupts: Interrupts) -> None:
         with self.output.claimed(self.world):
@@ -72,7 +77,7 @@ class Job:
     def _train(self, interrupts: Interrupts) -> None:
         run, world, output = self.run, self.world, self.output
         identity = self._identity()
-        saver = Saver(output.checkpoints(world.client), self.engine.model, self.optimizer, identity)
+        saver = Saver(self._checkpoints, self.engine.model, self.optimizer, identity)
         progress = self._begin(saver, identity)
         if run.resume and set(self._of_writers(output.finished_steps())) == {progress.steps}:
             self._tell(f"{output.root} already holds this run, finished.")
@@ -83,7 +88,7 @@ class Job:
         with world.together():
             output.write(output.settings, self.config.flat())
         if not progress.eval_before:
-            progress.eval_before = evaluate(self.engine.forward, self.data.evaluation, world)
+            progress.eval_before = self._evaluate().overall
             if run.save_every != 0:
                 # Holds no weights yet. It tells a kill before the first real save from a folder that is lost.
                 saver.save(asdict(progress))
@@ -102,9 +107,10 @@ class Job:
         """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""
         run, world, optimizer = self.run, self.world, self.optimizer
         per_step = sum(from_clients(world, self.batches.size))
-        steps = defaults.run_length(run, optimizer, sum(self.data.sizes) / per_step)
-        progress = Progress(steps, [run.passes, run.rounds, run.max_steps])
-        checkpoint = newest_common(self.output.checkpoints(world.client), optimizer) if run.resume else None
+        blocks, inner_steps = len(optimizer.blocks), optimizer.config.inner_steps
+        steps = defaults.run_length(run, blocks, inner_steps, sum(self.data.sizes) / per_step)
+        progress = Progress(steps, [run.passes, run.rounds, run.max_steps], self.data.training.description)
+        checkpoint = newest_common(self._checkpoints, optimizer.shards, world) if run.resume else None
         with world.together():
             if checkpoint is not None:
                 checkpoint.check_identity(identity)
@@ -115,7 +121,7 @@ class Job:
             defaults.schedule_rate(self.config, optimizer, progress.steps)
         if checkpoint is not None:
             with world.together():
-                checkpoint.restore()
+                checkpoint.restore(optimizer)
             self.engine.loss_scaling = progress.loss_scaling
             saver.continue_from(checkpoint.folder, checkpoint.names)
         if run.resume:
@@ -132,38 +138,36 @@ class Job:
         return (
             run.model_dump(include={"clients", "dtype", "freeze_embeddings", "lr_schedule"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
+            | fingerprint(optimizer.shards)
             | {
-                "the model's fingerprint": digest([optimizer.shards.shapes, optimizer.shards.checksums()]),
                 "the training data's fingerprint": self.data.training.fingerprint,
                 "the topology's fingerprint": digest(run.model_dump(include={"topology"})),
             }
         )
 
     def _save_model(self) -> None:
-        model, prompt = self.engine.model, self.data.training.description
-        self.tokenizer.chat_template = self.tokenizer.chat_template or prompt.get("chat_template")
-        # Generation must stop at the token that training ended each answer with.
-        stops = model.generation_config.eos_token_id
-        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-        if prompt["stop_token_id"] not in (*stops, None):
-            model.generation_config.eos_token_id = [*stops, prompt["stop_token_id"]]
-        with self.world.together():
+        with self._timed("saving"), self.world.together():
             if self.output.client_writes:
-                export(model, self.tokenizer, self.optimizer, self.output.model)
+                export(
+                    self.optimizer.shards, self.tokenizer, self.data.training.description, self.output.model
+                )
 
     def _summarize(self, progress: Progress) -> None:
         world, totals = self.world, progress.totals
-        scores = evaluate(self.engine.forward, self.data.evaluation, world)
+        scores = self._evaluate()
         summary = {
             "steps": progress.steps,
             "seconds": totals.seconds,
+            "phase_seconds": self._phases,
             "tokens": totals.tokens,
             "tokens_per_second": totals.tokens / totals.seconds,
             "peak_memory_bytes": max(world.gather(_peak_memory(world.device)).values()),
             "sent_bytes": totals.sent_bytes,
-            "eval": scores,
+            "eval": scores.overall,
+            "eval_clients": scores.clients if self.data.own_evaluation else None,
             "eval_before": progress.eval_before,
             "examples": self.data.sizes,
+            "label_counts": self.data.label_counts,
             "passes": from_clients(world, progress.examples / len(self.data.training)),
             "blocks": [block.name for block in self.optimizer.blocks],
             "spectral_gap": self.optimizer.topology.spectral_gap,
@@ -173,6 +177,16 @@ class Job:
             self.output.write(self.output.summary, summary)
         if self.output.writes:
             display.conclude(summary, self.output.model)
+
+    def _evaluate(self) -> Scores:
+        with self._timed("evaluation"):
+            return evaluate(self.engine.forward, self.data.evaluation, self.world)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._phases[phase] = self._phases.get(phase, 0.0) + time.monotonic() - start
 
     def _of_writers(self, value: Any) -> list[Any]:
         return [value for writes, value in self.world.gather((self.output.writes, value)).values() if writes]

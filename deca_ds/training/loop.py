@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ class Progress:
     #: The length of the run, and the settings that chose it.
     steps: int
     length: list[float | None]
+    #: How to prompt the model, for whoever exports it.
+    prompt: dict[str, Any]
     eval_before: dict[str, float] = field(default_factory=dict)
     #: Examples that this client has trained on. Not a step count, so that a resume may change the batch.
     examples: int = 0

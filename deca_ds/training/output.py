@@ -19,21 +19,24 @@ from deca_ds.training.config import RunConfig
 if TYPE_CHECKING:
     from deca_ds.world import World
 
+SETTINGS, SUMMARY = "run_config.json", "summary.json"
+
+
+def checkpoints_of(root: Path, client: int | str) -> Path:
+    return root / "checkpoints" / f"client-{client}"
+
 
 class Output:
     def __init__(self, run: RunConfig) -> None:
         self._run, self.root = run, run.output
         self.model = self.root / "model"
         self.metrics = self.root / "metrics.jsonl"
-        self.summary = self.root / "summary.json"
-        self.settings = self.root / "run_config.json"
+        self.summary = self.root / SUMMARY
+        self.settings = self.root / SETTINGS
         #: Whether this rank's client is the one that writes the shared results into this folder.
         self.client_writes = False
         #: Whether this rank does.
         self.writes = False
-
-    def checkpoints(self, client: int | str) -> Path:
-        return self.root / "checkpoints" / f"client-{client}"
 
     def check(self) -> None:
         """Refuse a folder that cannot be written, or whose results would be lost unasked. Changes nothing."""
@@ -77,7 +80,7 @@ class Output:
         with world.together(), disk.writing(self.root):
             if self.writes:
                 self.summary.unlink(missing_ok=True)
-            for folder in self._saved() if self.writes else folders(self.checkpoints(world.client)):
+            for folder in self._saved() if self.writes else folders(checkpoints_of(self.root, world.client)):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def finished_steps(self) -> int | None:
@@ -91,7 +94,7 @@ class Output:
             disk.write_text(path, to_json(content, indent=2) + "\n")
 
     def _saved(self) -> list[Path]:
-        everyone = self.checkpoints("*")
+        everyone = checkpoints_of(self.root, "*")
         return [folder for home in everyone.parent.glob(everyone.name) for folder in folders(home)]
 
     def _lock(self, file: IO[str]) -> None:

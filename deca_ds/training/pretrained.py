@@ -33,10 +33,11 @@ class Pretrained:
     context: int | None
 
     @classmethod
-    def open(cls, name: str) -> Self:
+    def open(cls, name: str, needs_weights: bool = True) -> Self:
+        config = open_config(name)
+        if needs_weights:
+            _check_weights(name)
         with _loading(name):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            _check_kind(name, config)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Given a folder with no tokenizer files, transformers makes one that knows no words.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -45,13 +46,28 @@ class Pretrained:
         return cls(tokenizer, text.hidden_size, getattr(text, "max_position_embeddings", None))
 
 
-def load_model(run: RunConfig) -> PreTrainedModel:
-    torch.manual_seed(run.seed)
-    with _loading(run.model):
+def open_config(name: str) -> Any:
+    with _loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    _check_kind(name, config)
+    return config
+
+
+def load_weights(name: str, dtype: str | None) -> PreTrainedModel:
+    with _loading(name):
         # Neither the model's own code nor kernels from the Hub: nothing that is downloaded gets run.
-        model = AutoModelForCausalLM.from_pretrained(
-            run.model, dtype=run.dtype, trust_remote_code=False, use_kernels=False
+        return AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, use_kernels=False
         )
+
+
+def load_model(run: RunConfig) -> PreTrainedModel:
+    """Ready to train."""
+    torch.manual_seed(run.seed)
+    return prepare_model(load_weights(run.model, run.dtype), run)
+
+
+def prepare_model(model: PreTrainedModel, run: RunConfig) -> PreTrainedModel:
     if run.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)
@@ -59,8 +75,6 @@ def load_model(run: RunConfig) -> PreTrainedModel:
         if not model.supports_gradient_checkpointing:
             raise ConfigError(f"{run.model} has no activation checkpointing; drop --activation-checkpointing")
         model.activation_checkpointing_enable({"use_reentrant": False})
-        # Inputs that require gradients would carry backward past the active block.
-        model.disable_input_require_grads()
     return model.train()
 
 
@@ -76,10 +90,11 @@ def _check_kind(name: str, config: Any) -> None:
         raise ConfigError(
             f"{name} is quantized, and its weights cannot be trained; use the full-precision model"
         )
-    if (
-        Path(name).is_dir()
-        and not any(Path(name).glob("*.safetensors"))
-        and not any(Path(name).glob("*.bin"))
+
+
+def _check_weights(name: str) -> None:
+    if Path(name).is_dir() and not any(
+        file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()
     ):
         raise ConfigError(f"{name} holds no weights; save them there with model.save_pretrained")
 
@@ -88,8 +103,6 @@ def _check_kind(name: str, config: Any) -> None:
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
-    except ConfigError:
-        raise
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
+from deca_ds.sharding.room import device_memory
 from deca_ds.simulation import simulate
 from deca_ds.training import defaults
 from deca_ds.training.checks import check_inputs
@@ -22,6 +23,9 @@ from deca_ds.training.pretrained import Pretrained, load_model
 from deca_ds.world import World, devices, join
 
 logger = logging.getLogger("deca_ds")
+
+#: However many clients run as threads, their prefix caches together take this part of the device.
+_CACHE_SHARE = 16
 
 
 def start_ranks(config: TrainConfig, argv: Sequence[str]) -> int:
@@ -57,12 +61,14 @@ def run_threads(config: TrainConfig) -> None:
     _prepare(config, True, config.run.clients)
     pretrained, device = Pretrained.open(config.run.model), devices.claim(0)
     config = defaults.fit_settings(config, pretrained.hidden_size, defaults.has_native_bfloat16(device), 1)
+    cache_bytes = config.run.cache_bytes
+    if cache_bytes is None:
+        cache_bytes = device_memory(device, 1) // (_CACHE_SHARE * config.run.clients)
     interrupts = Interrupts()
 
     def client(model: Any, world: World) -> None:
-        Job(config, copy.deepcopy(pretrained), world, partial(TorchEngine, model, world=world)).execute(
-            interrupts
-        )
+        make_engine = partial(TorchEngine, model, world=world, cache_bytes=cache_bytes)
+        Job(config, copy.deepcopy(pretrained), world, make_engine).execute(interrupts)
 
     with interrupts.installed():
         simulate(load_model(config.run).to(device), config.run.clients, client)

@@ -48,8 +48,9 @@ def write_model(path, seed=0, **overrides):
     sizes = {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 3, "num_attention_heads": 2}
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(words), eos_token_id=0, **sizes | overrides))
-    model.generation_config.repetition_penalty = 1.25
     model.save_pretrained(path)
+    # As published models have it, though save_pretrained refuses a temperature without sampling.
+    (path / "generation_config.json").write_text('{"eos_token_id": 0, "temperature": 0.7}')
     return path
 
 

@@ -54,7 +54,7 @@ def test_the_saved_model_has_learnt_and_scores_what_the_summary_says(inputs, def
 
 def test_the_folder_keeps_the_tokenizer_and_generation_config(inputs, default_run):
     model = default_run[0] / "model"
-    assert AutoModelForCausalLM.from_pretrained(model).generation_config.repetition_penalty == 1.25
+    assert AutoModelForCausalLM.from_pretrained(model).generation_config.temperature == 0.7
     templates = {AutoTokenizer.from_pretrained(path).chat_template for path in (model, inputs["model"])}
     assert len(templates) == 1
 
@@ -164,8 +164,10 @@ def test_hosts_with_no_common_disk_read_their_own_file_and_each_get_the_model(in
     assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
     first, second = (host / "out" for host in hosts)
     assert distance(first, second) == 0
-    assert summary(first) == summary(second)
+    assert summary(first)["eval"] == summary(second)["eval"]
     assert (summary(first)["examples"], summary(first)["eval"]["examples"]) == ([190, 19], 11)
+    assert [scores["examples"] for scores in summary(first)["eval_clients"]] == [10, 1]
+    assert summary(first)["label_counts"] is None
     assert len(summary(first)["prompt"]["answers"]) == 3
 
 
