@@ -17,7 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.speed import contenders, meters, models, operations
 from benchmarks.speed.workloads import Batch, Feed
-from deca_ds.fast.native import keep_freed_memory
+from deca_ds.fast.allocator import keep_freed_memory
 from deca_ds.world import join
 
 #: Up to this length, transformers' eager attention is faster on a CPU than its default.

@@ -11,7 +11,7 @@ from torch import Tensor
 from deca_ds.fast.batch import Example
 
 #: Share of the device's memory that the cache may take when no budget is given.
-_DEFAULT_SHARE = 32
+DEFAULT_SHARE = 32
 #: Charged for each entry beside its tensor, for the key and the Python objects.
 _OVERHEAD = 512
 
@@ -49,7 +49,7 @@ class PrefixCache:
 
     def put(self, example: Example, depth: int, state: Tensor) -> None:
         if self.budget is None:
-            self.budget = _memory(state.device) // _DEFAULT_SHARE
+            self.budget = _memory(state.device) // DEFAULT_SHARE
         key, size = _key(example), state.nbytes + _OVERHEAD
         self._drop(key)
         # Blocks are visited in ascending order, so the oldest entry is the shallowest.

@@ -110,4 +110,5 @@ class Pass:
             return None
         # Not through __call__: ranks differ in how often they get here, and ZeRO-3 records every call.
         cos, sin = self.model.base_model.rotary_emb.forward(like, stream.positions[None])
-        return cos[0].float().contiguous(), sin[0].float().contiguous()
+        first, second = sin[0, :, None].chunk(2, dim=-1)
+        return cos[0, :, None], torch.cat([-first, second], dim=-1)

@@ -16,5 +16,10 @@ def is_installed(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is forward
 
 
+def is_foreign(module: nn.Module) -> bool:
+    """Whether something else has put its own code in the place of the class's `forward`."""
+    return getattr(module.forward, "__func__", None) not in (forward, type(module).forward)
+
+
 def forward(module: nn.Module, *args: Any, via: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs) if via is None else via(module, *args)

@@ -52,16 +52,14 @@ def obstacle(model: Any) -> str | None:
         return "it is quantized or tensor-parallel"
     if "_loss_function" in vars(model):
         return "it has a loss function of its own"
-    if type(model.get_output_embeddings()).forward is not nn.Linear.forward:
+    head = model.get_output_embeddings()
+    if type(head).forward is not nn.Linear.forward or detour.is_foreign(head):
         return "its output head is not a plain linear layer"
     if len(getattr(base, family.stack)) != config.num_hidden_layers:
         return "its config counts another number of layers than it has"
     for module in containers(model, family):
-        if not _is_stock(module):
-            return f"{type(module).__name__} is not transformers' own code"
-    for name, module in model.named_modules():
-        if name and "forward" in vars(module) and not detour.is_installed(module):
-            return f"the forward method of {name} has been replaced"
+        if not _is_stock(module) or detour.is_foreign(module):
+            return f"{type(module).__name__} does not run transformers' own code"
     return None
 
 

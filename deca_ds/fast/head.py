@@ -9,7 +9,9 @@ from deca_ds.fast.kernels import cross_entropy
 from deca_ds.fast.ops import autocast, product
 
 #: Most logits that exist at once, by device. Fewer would leave the products waiting for the weights.
-_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+MOST_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+#: Logits that a CPU widens to fp32 at once, so that they stay in its cache.
+_CACHED = 1 << 17
 
 
 def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -18,7 +20,7 @@ def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def _count(like: Tensor, width: int) -> int:
-    return max(1, _LOGITS["cpu" if like.is_cpu else "cuda"] // width)
+    return max(1, MOST_LOGITS["cpu" if like.is_cpu else "cuda"] // width)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -32,7 +34,10 @@ class _CrossEntropy(torch.autograd.Function):
         chunk = _count(hidden, len(weight))
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            losses[rows], totals[rows], p = cross_entropy(product(hidden[rows], weight, bias), targets[rows])
+            p = product(hidden[rows], weight, bias)
+            few = max(1, _CACHED // len(weight)) if p.is_cpu else chunk
+            found = zip(*map(cross_entropy, p.split(few), targets[rows].split(few)), strict=True)
+            losses[rows], totals[rows] = (torch.cat(parts) for parts in found)
             if slope is not None:
                 slope[rows] = product(p, weight.t())
             del p
@@ -49,7 +54,7 @@ class _CrossEntropy(torch.autograd.Function):
         hidden, weight, bias, targets, totals = saved
         dweight, dbias = torch.empty_like(weight), None if bias is None else torch.empty_like(bias)
         # By slices of the vocabulary, so that each slice of the gradient is written once, not accumulated.
-        chunk = _count(hidden, 8 * len(hidden))
+        chunk = _count(hidden, 8 * max(hidden.shape))
         for start in range(0, len(weight), chunk):
             words = slice(start, start + chunk)
             logits = product(hidden, weight[words], None if bias is None else bias[words])

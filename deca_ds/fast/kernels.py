@@ -1,4 +1,4 @@
-"""Row-wise functions that are worth fusing: by csrc/rowwise.c on a CPU, and by torch.compile on a GPU."""
+"""Row-wise functions. A GPU compiles them; on a CPU that would cost more in start-up than it gains."""
 
 import logging
 from collections.abc import Callable
@@ -8,8 +8,6 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from deca_ds.fast import native
 
 logger = logging.getLogger("deca_ds")
 
@@ -38,88 +36,47 @@ def compiled_on_gpu(plain: Function) -> Function:
     return cast(Function, function)
 
 
+@compiled_on_gpu
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """gain * x / rms(x), and 1 / rms(x). `gain` is fp32."""
-    if not native.serves(x):
-        return _rms_norm(x, gain, eps)
-    output, scale = x.new_empty(x.shape), gain.new_empty((*x.shape[:-1], 1))
-    native.call(
-        "rms_norm", x.dtype, scale.numel(), x.shape[-1], x.contiguous(), gain, float(eps), output, scale
-    )
-    return output, scale
+    wide = x.to(torch.float32, copy=True)
+    scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
+    return wide.mul_(scale).mul_(gain).to(x.dtype), scale
 
 
 @compiled_on_gpu
-def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    wide = x.float()
-    scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (wide * scale * gain).to(x.dtype), scale
-
-
 def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, scale: Tensor) -> Tensor:
-    if not native.serves(x):
-        return _rms_norm_backward(grad, x, gain, scale)
-    dx = x.new_empty(x.shape)
-    sizes = (scale.numel(), x.shape[-1])
-    native.call("rms_norm_backward", x.dtype, *sizes, grad.contiguous(), x.contiguous(), gain, scale, dx)
-    return dx
+    wide, grad = x.float(), grad.to(torch.float32, copy=True).mul_(gain)
+    along = (grad * wide).mean(-1, keepdim=True) * scale.square()
+    return grad.sub_(wide * along).mul_(scale).to(x.dtype)
 
 
 @compiled_on_gpu
-def _rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, scale: Tensor) -> Tensor:
-    unit, grad = x * scale, grad * gain
-    return ((grad - unit * (grad * unit).mean(-1, keepdim=True)) * scale).to(x.dtype)
-
-
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up, for contiguous tensors of one shape and dtype."""
-    if not native.serves(gate):
-        return _swiglu(gate, up)
-    output = torch.empty_like(gate)
-    native.call("swiglu", gate.dtype, gate.numel(), gate, up, output)
-    return output
+    return F.silu(gate).mul_(up)
 
 
 @compiled_on_gpu
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
-
-
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    if not native.serves(gate):
-        return _swiglu_backward(grad, gate, up)
-    dgate, dup = torch.empty_like(gate), torch.empty_like(up)
-    native.call("swiglu_backward", gate.dtype, gate.numel(), grad.contiguous(), gate, up, dgate, dup)
-    return dgate, dup
+    return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
 
 
 @compiled_on_gpu
-def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate) * grad
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss and logsumexp, and softmax(logits) - onehot(targets), which may overwrite `logits`."""
-    if not native.serves(logits):
-        return _cross_entropy(logits, targets)
-    losses, totals = torch.empty(2, len(logits), dtype=torch.float32, device="cpu")
-    native.call("cross_entropy", logits.dtype, *logits.shape, logits, targets, losses, totals)
-    return losses, totals, logits
-
-
-@compiled_on_gpu
-def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    wide = logits.float()
-    totals = wide.logsumexp(1)
-    chosen = torch.arange(wide.shape[1], device=wide.device) == targets[:, None]
-    slopes = (wide - totals[:, None]).exp() - chosen.float()
-    return totals - wide.gather(1, targets[:, None])[:, 0], totals, slopes.to(logits.dtype)
+def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss and logsumexp, in fp32. Overwrites `logits` with softmax(logits) - onehot(targets)."""
+    wide, targets = logits.float(), targets[:, None]
+    p = wide.softmax(1)
+    # The largest probability gives the denominator without a second exponential, and cannot underflow.
+    top, excess = wide.amax(1), -p.amax(1).log()
+    losses = top - wide.gather(1, targets)[:, 0] + excess
+    logits.copy_(p).scatter_(1, targets, (-losses).expm1().to(logits.dtype)[:, None])
+    return losses, top + excess
 
 
 @compiled_on_gpu
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of the leading features of x[row, head], by angles [row, feature]."""
+    """Rotary embedding of the leading features of x[row, head]; `sin` comes with its first half negated."""
     width = cos.shape[-1]
-    first, second = x[..., :width].chunk(2, dim=-1)
-    turned = x[..., :width] * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
-    return torch.cat([turned.to(x.dtype), x[..., width:]], dim=-1)
+    part = x if width == x.shape[-1] else x[..., :width]
+    turned = torch.addcmul(part * cos, part.roll(width // 2, -1), sin).to(x.dtype)
+    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from deca_ds.fast import ops
+from deca_ds.fast import detour, ops
 from deca_ds.fast.attention import Angles, attend
 from deca_ds.fast.stream import Stream
 
 
 class Context(NamedTuple):
     stream: Stream
-    #: Cosines and sines of each row in fp32, if the model has rotary positions.
+    #: Cosines and signed sines of each row, if the model has rotary positions.
     angles: Angles
     #: The only rows whose output is needed; None for all.
     wanted: Tensor | None = None
@@ -55,8 +55,7 @@ def lean_form(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
 
 
 def leaf(module: nn.Module, x: Tensor) -> Tensor:
-    lean = lean_form(module)
-    return module(x) if lean is None else module(x, via=lean)
+    return module(x, via=lean_form(module)) if detour.is_installed(module) else module(x)
 
 
 def llama(layer: Any, x: Tensor, context: Context) -> Tensor:

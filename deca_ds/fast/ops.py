@@ -70,7 +70,6 @@ class SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        gate, up = gate.contiguous(), up.to(gate.dtype).contiguous()
         ctx.save_for_backward(gate, up)
         return kernels.swiglu(gate, up)
 

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from deca_ds.errors import ConfigError, DataError
-from deca_ds.fast import detour, native
+from deca_ds.fast import detour
+from deca_ds.fast.allocator import keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
 from deca_ds.fast.decoder import Pass
@@ -63,6 +64,7 @@ class FastStep:
         self._signature = inspect.signature(model.forward)
         self._told: set[str] = set()
         self._modules: list[nn.Module] = []
+        self._detoured: list[nn.Module] = []
         self._adopt()
         model.register_load_state_dict_post_hook(self._loaded)
         self._listen()
@@ -124,7 +126,7 @@ class FastStep:
             return None
         device = self._device()
         if device.type == "cpu":
-            native.keep_freed_memory()
+            keep_freed_memory()
         losses = Pass(model, self._family, examples, device, share=deterministic).losses(
             start, frozen, entries, self.cache if caching else None
         )
@@ -176,16 +178,22 @@ class FastStep:
 
     def _adopt(self) -> None:
         """Fit the step to the model, again whenever a module has been swapped, as for a larger vocabulary."""
-        model, modules = self.model, list(self.model.modules())
-        if modules == self._modules:
+        model, modules, before = self.model, list(self.model.modules()), self._modules
+        # transformers' hub kernels set `forward` anew at each switch between train() and eval().
+        if modules == self._modules and all(map(detour.is_installed, self._detoured)):
             return
         self._modules, self.reason, self._family = modules, obstacle(model), family_of(model)
-        self.cache.invalidate()
+        self._detoured = []
+        if modules != before:
+            self.cache.invalidate()
         if self.reason or self._family is None:
             logger.warning("Taking the plain step, not the fast one: %s.", self.reason)
             return
-        self._stages = Stages(model, self._family)
-        for module in (*containers(model, self._family), *filter(lean_form, modules)):
+        if modules != before:
+            self._stages = Stages(model, self._family)
+        leaves = [module for module in modules if lean_form(module) and not detour.is_foreign(module)]
+        self._detoured = [*containers(model, self._family), *leaves]
+        for module in self._detoured:
             detour.install(module)
 
     def _listen(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,24 @@ from deca_ds.fast.batch import Example, Indices
 #: Examples share one padded attention call while they are at least this fraction of the longest.
 _SIMILAR = 0.7
 #: Below this length a further call costs more than the padding that it saves.
-_SHORT = 48
+_SHORT = 24
 
 
 def upload(values: Indices, device: torch.device) -> Tensor:
     """Copy to `device` without making the host wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Grouped(NamedTuple):
+    """Examples padded into groups of similar length. Each row is cut into parts, numbered row * parts + part."""
+
+    #: The part at each place. Places go by group, example, part of the row, and token.
+    places: Tensor
+    #: Of each group: examples times parts of a row, and tokens.
+    shapes: list[tuple[int, int]]
+    #: The first place of each part.
+    firsts: Tensor
 
 
 class Stream:
@@ -28,8 +40,7 @@ class Stream:
         self.device = device
         #: For each example, the row of each of its tokens.
         self.rows: list[Indices] = [np.empty(0, np.int64)] * len(examples)
-        #: For each example, how many leading tokens have their rows from another.
-        self.shared = np.zeros(len(examples), np.int64)
+        self._grouped: dict[int, Grouped] = {}
         self.longest = max(len(example.tokens) for example in examples)
         fresh, self.size, before = [], 0, None
         # In lexicographic order, an example's longest shared prefix is the one shared with its predecessor.
@@ -37,7 +48,6 @@ class Stream:
             tokens, shared = examples[index].tokens, np.empty(0, np.int64)
             if share and before is not None:
                 shared = self.rows[before][: _common_length(tokens, examples[before].tokens)]
-            self.shared[index] = len(shared)
             fresh.append(tokens[len(shared) :])
             self.rows[index] = np.concatenate([shared, self.size + np.arange(len(fresh[-1]))])
             self.size, before = self.size + len(fresh[-1]), index
@@ -66,20 +76,22 @@ class Stream:
         """Where each example's tokens begin, and where the last one's end."""
         return upload(np.cumsum([0, *map(len, self.rows)]), self.device)
 
-    @cached_property
-    def padded(self) -> tuple[Tensor, list[tuple[int, int]], Tensor]:
-        """Examples grouped by length: the row at each place, the groups' shapes, and each row's place."""
+    def grouped(self, parts: int) -> Grouped:
+        if parts not in self._grouped:
+            self._grouped[parts] = self._group(parts)
+        return self._grouped[parts]
+
+    def _group(self, parts: int) -> Grouped:
         groups: list[list[Indices]] = []
         for rows in sorted(self.rows, key=len, reverse=True):
             if not groups or max(len(rows), _SHORT) < _SIMILAR * len(groups[-1][0]):
                 groups.append([])
             groups[-1].append(rows)
         # Padding repeats an example's last row, so it is never a row's first place, and causality hides it.
-        index = np.concatenate(
-            [rows.take(np.arange(len(group[0])), mode="clip") for group in groups for rows in group]
-        )
-        shapes = [(len(group), len(group[0])) for group in groups]
-        return upload(index, self.device), shapes, self._first_places(index)
+        padded = (rows.take(np.arange(len(group[0])), mode="clip") for group in groups for rows in group)
+        places = np.concatenate([rows * parts + part for rows in padded for part in range(parts)])
+        shapes = [(len(group) * parts, len(group[0])) for group in groups]
+        return Grouped(upload(places, self.device), shapes, self._first_places(places))
 
     def _first_places(self, index: Indices) -> Tensor:
         return upload(np.unique(index, return_index=True)[1], self.device)

@@ -71,7 +71,8 @@ def test_left_padding_keeps_the_stock_positions(name):
 
 @pytest.mark.parametrize("name", ["phi", "gpt2"])
 def test_small_chunks_onednn_and_weighted_examples_are_exact(name, monkeypatch):
-    monkeypatch.setitem(head._LOGITS, "cpu", 5 * 600)
+    monkeypatch.setitem(head.MOST_LOGITS, "cpu", 5 * 600)
+    monkeypatch.setattr(head, "_CACHED", 2 * 600)
     monkeypatch.setattr(ops, "_LARGE", 0)
     model, stock = pair(name, vocab_size=600)
     examples, weights = draw(), torch.tensor([0.1, -0.2, 0.05, 0.0])

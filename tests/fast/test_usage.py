@@ -55,6 +55,27 @@ def test_saved_and_copied_models_stand_alone(model, tmp_path):
         assert_same(outcome(each, output.loss), outcome(each, stock_loss(each, draw())))
 
 
+def test_a_loaded_model_stays_fast_when_transformers_resets_its_forward_methods(tmp_path):
+    build().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).train().eval()
+    step = fast_step(model)
+    for training in (True, False, True):
+        model.train(training)
+        model.model.layers[0].mlp.forward = type(model.model.layers[0].mlp).forward.__get__(
+            model.model.layers[0].mlp
+        )
+        assert_same(model(**flat(draw())).loss, stock_loss(build(), draw()))
+        assert step.is_fast
+
+
+def test_replaced_forward_methods_are_never_bypassed(model):
+    layer = model.model.layers[1]
+    for module, fast in ((layer.mlp.up_proj, True), (layer.mlp, False)):
+        module.forward = lambda x, module=module: 3 * type(module).forward(module, x)
+        assert_same(model(**flat(draw())).loss, stock_loss(model, draw()))
+        assert fast_step(model).is_fast == fast
+
+
 def test_copies_train_side_by_side_on_threads(model):
     def run(seed, model):
         return [outcome(model, model(**flat(draw(seed=seed + step))).loss) for step in range(3)]

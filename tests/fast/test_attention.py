@@ -1,6 +1,5 @@
-"""The C kernels and every fallback compute the same attention, norms and losses."""
+"""Every route of attention computes the textbook result."""
 
-import logging
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -10,20 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deca_ds import fast_step
-from deca_ds.fast import attention, kernels, native
+from deca_ds.fast import attention, kernels
 from deca_ds.fast.batch import Batch
 from deca_ds.fast.stream import Stream
 from tests.fast.models import assert_same, build, draw, flat, outcome, stock_loss
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    def use(command):
-        monkeypatch.setenv("CC", command)
-        native._library.cache_clear()
-
-    yield use
-    native._library.cache_clear()
 
 
 def reference(stream, q, k, v, angles, window):
@@ -53,8 +42,9 @@ def check_attention(dtype, lengths, shared, group, size, rotary, window):
     inputs = [torch.randn(stream.size, heads, size).to(dtype).requires_grad_() for heads in (2 * group, 2, 2)]
     turns = torch.randn(stream.size, int(size * rotary) // 2).repeat(1, 2)
     angles, grad = (turns.cos(), turns.sin()), torch.randn_like(inputs[0])
+    signed = angles[1] * torch.tensor([-1, 1]).repeat_interleave(turns.shape[1] // 2)
     outputs = (
-        attention.attend(stream, *inputs, angles, 0.3, window, 0.0),
+        attention.attend(stream, *inputs, (angles[0][:, None], signed[:, None]), 0.3, window, 0.0),
         reference(stream, *inputs, angles, window),
     )
     for actual, expected in zip(
@@ -74,39 +64,16 @@ def check_attention(dtype, lengths, shared, group, size, rotary, window):
     st.sampled_from([1, 5, 70, 1000]),
 )
 def test_attention_is_the_textbook_one(dtype, lengths, shared, group, size, rotary, window):
-    assert native.serves(torch.zeros(1, dtype=dtype))
     check_attention(dtype, lengths, shared, group, size, rotary, window)
 
 
-def test_threads_do_not_change_a_bit():
-    model = build()
-    fast_step(model)
-    batch = flat(draw((40, 90, 17), shared=9))
-    torch.set_num_threads(3)
-    try:
-        first, second = (outcome(model, model(**batch).loss) for _ in range(2))
-    finally:
-        torch.set_num_threads(1)
-    torch.testing.assert_close(first, second, atol=0, rtol=0)
-    assert_same(first, outcome(model, model(**batch).loss))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_row_kernels_equal_their_torch_forms_at_extreme_values(dtype):
-    torch.manual_seed(0)
-    x, y, grad = (torch.randn(3, 4, 2500) * torch.tensor([1e-4, 1, 10, 200])[:, None]).to(dtype)
-    gain, targets = torch.randn(2500), torch.tensor([0, 7, 2499, 1024])
-    cases = {
-        "rms_norm": (x, gain, 1e-6),
-        "rms_norm_backward": (grad, x, gain, kernels._rms_norm(x, gain, 1e-6)[1]),
-        "swiglu": (x, y),
-        "swiglu_backward": (grad, x, y),
-        "cross_entropy": (x.clone(), targets),
-    }
-    for name, arguments in cases.items():
-        expected = getattr(kernels, f"_{name}")(*arguments)
-        tolerance = 1e-4 if dtype == torch.float32 else 2e-2
-        torch.testing.assert_close(getattr(kernels, name)(*arguments), expected, rtol=tolerance, atol=1e-5)
+def test_the_loss_of_a_very_unlikely_label_is_finite_and_right():
+    logits, targets = (
+        torch.randn(4, 2500) * torch.tensor([1e-4, 1, 10, 200])[:, None],
+        torch.tensor([0, 7, 2499, 9]),
+    )
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none"), logits.logsumexp(1)
+    torch.testing.assert_close(kernels.cross_entropy(logits, targets), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -121,24 +88,11 @@ def test_nan_reaches_the_loss(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["mistral", "neox"])
-def test_without_a_compiler_torch_gives_the_same_result(name, compiler, caplog):
-    compiler("no-such-compiler")
-    model = build(name)
+def test_the_padded_route_is_exact_too(name):
+    model = build(name).double()
     fast_step(model)
     examples = draw((100, 9, 60, 3), shared=5)
-    with caplog.at_level(logging.WARNING):
-        assert_same(outcome(model, model(**flat(examples)).loss), outcome(model, stock_loss(model, examples)))
-    assert caplog.text.count("CPU kernels were not built") == 1
-
-
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="builds for lesser x86 processors"
-)
-@pytest.mark.parametrize("without", ["avx512bf16", "avx512f"])
-def test_builds_for_older_processors_are_right_too(without, compiler):
-    compiler(f"cc -mno-{without}")
-    assert native.serves(torch.zeros(1, dtype=torch.bfloat16))
-    check_attention(torch.bfloat16, [150, 70, 3], 20, 3, 20, 1.0, 70)
+    assert_same(outcome(model, model(**flat(examples)).loss), outcome(model, stock_loss(model, examples)))
 
 
 @pytest.mark.parametrize("window", [None, 4])
