@@ -42,20 +42,19 @@ def _prepare(world: World, prepare: Hook, accelerator: Any, *things: Any, **kwar
         )
     if world.clients == 1:
         return prepare(accelerator, *things, **kwargs)
-    # The training loader is known here only if it shuffles. Any other is found out at the first step.
-    things_ = list(things)
-    for index, thing in enumerate(things):
-        if isinstance(thing, DataLoader) and has_batch_order(thing) and shuffles(thing.batch_sampler):
-            loader = accelerator.prepare_data_loader(thing)
-            things_[index] = keep_in_step(loader, accelerator.gradient_accumulation_steps)
-            break
     for scheduler in things:
         if isinstance(scheduler, DummyScheduler) and scheduler.total_num_steps is not None:
             # Counted from this client's own loader, and for all of its ranks together.
             ranks = 1 if accelerator.split_batches else world.shards
             longest = max(world.gather(-(-scheduler.total_num_steps // ranks)).values())
             scheduler.total_num_steps = longest * ranks
-    return prepare(accelerator, *things_, **kwargs)
+    prepared = prepare(accelerator, *things, **kwargs)
+    # The training loader is known here only if it shuffles. Any other is found out at the first step.
+    for index, thing in enumerate(things):
+        if isinstance(thing, DataLoader) and has_batch_order(thing) and shuffles(thing.batch_sampler):
+            keep_in_step(prepared[index], accelerator.gradient_accumulation_steps)
+            break
+    return prepared
 
 
 def _prepare_model(

@@ -31,12 +31,11 @@ class AgreedSaves:
         around("torch:save", self._torch_save)
         atexit.register(self.before_leaving)
 
-    def _save_pretrained(
-        self, save: Hook, model: Any, *args: Any, state_dict: Any = None, **kwargs: Any
-    ) -> Any:
+    def _save_pretrained(self, save: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
         if watch(model).optimizer is None:
-            return save(model, *args, state_dict=state_dict, **kwargs)
-        weights = model.state_dict() if state_dict is None else state_dict
+            return save(model, *args, **kwargs)
+        given = kwargs.pop("state_dict", None)
+        weights = model.state_dict() if given is None else given
         return self._write(weights, lambda agreed: save(model, *args, state_dict=agreed, **kwargs))
 
     def _accelerator_save(self, save: Hook, accelerator: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from deca_ds.integrations.hooks import rewrite
+from deca_ds.integrations.hooks import Hook, around, rewrite
 from deca_ds.world import World
 
 _DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint.filesystem"
@@ -33,6 +33,7 @@ def install(world: World) -> None:
         return
     for target, argument in _FOLDERS.items():
         rewrite(target, **{argument: partial(_own_folder, world)})
+    around("deepspeed.monitor.csv_monitor:csvMonitor.setup_log_dir", partial(_own_csv_logs, world))
     rewrite("torch:save", f=partial(_file_to_write, world))
     rewrite("accelerate.accelerator:Accelerator.save", f=partial(_file_to_write, world))
     # What this client never wrote, such as pretrained weights, is read from where the script says.
@@ -75,3 +76,9 @@ def _file_to_read(world: World, path: Any) -> Any:
 def _folder_to_read(world: World, path: Any) -> Any:
     own = _own_folder(world, path)
     return path if _is_local(own) and not Path(own).exists() else own
+
+
+def _own_csv_logs(world: World, set_up: Hook, monitor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The job's name is the last part of the path, whether or not the config gives the rest."""
+    monitor.job_name = str(world.own_path(monitor.job_name))
+    return set_up(monitor, *args, **kwargs)

@@ -1,13 +1,13 @@
 import copy
-import os
+import multiprocessing
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
-from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -33,8 +33,7 @@ def inputs(tmp_path_factory):
 
 
 def run_example(name, inputs, output):
-    import datasets
-
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a launched script
     datasets.config.HF_DATASETS_CACHE = output / "cache"
     sys.argv = [name, f"--model={inputs}", f"--data={inputs / 'data.csv'}", f"--output={output}"]
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -51,7 +50,7 @@ def sft_with_and_without_the_fast_step(inputs, output):
     from trl import SFTConfig, SFTTrainer
 
     deca_ds.init_distributed(2, timeout=120)
-    data = Dataset.from_dict({"text": (inputs / "data.csv").read_text().splitlines()[1:25]})
+    data = datasets.Dataset.from_dict({"text": (inputs / "data.csv").read_text().splitlines()[1:25]})
     results = []
     for fast in (False, True):
         model = make_model()
@@ -104,7 +103,7 @@ def test_run_trains_an_unedited_script_under_the_launcher(tmp_path):
     )
     launcher = f"deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {free_port()} --module deca_ds"
     command = f"{launcher} run script.py --deepspeed_config config.json --seed 7".split()
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400, env=os.environ)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     torch.manual_seed(0)
     before, after = torch.nn.Linear(4, 4).weight, torch.load(tmp_path / "weights-7.pt")["weight"]

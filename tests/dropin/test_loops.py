@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import multiprocessing
 
 import deepspeed
 import pytest
@@ -38,7 +39,8 @@ def stock_optimizers(folder, world):
 def training_data(folder, world):
     model = make_model()
     batches = record_batches(model)
-    settings = config(lr=1e-2) | {"gradient_accumulation_steps": 2}
+    monitor = {"enabled": True, "output_path": str(folder), "job_name": "logs"}
+    settings = config(lr=1e-2) | {"gradient_accumulation_steps": 2, "csv_monitor": monitor}
     data = make_data([80, 8][world.client], seed=world.client)
     engine, _, loader, _ = deepspeed.initialize(model=model, training_data=data, config=settings)
     for batch in loader:
@@ -66,7 +68,9 @@ def own_loaders(folder, world):
             loader = make_loader(data)
             for _ in range(2):
                 if world.client == 1:
-                    held_out += indices(batch["input_ids"] for batch in DataLoader(make_data(4), 2))
+                    # With its own generator, so that both clients go on shuffling alike.
+                    evaluation = DataLoader(make_data(4), 2, generator=torch.Generator())
+                    held_out += indices(batch["input_ids"] for batch in evaluation)
                 train(model, optimizer, make_loader(data) if kind == "distributed" else loader)
             drawn[kind, sizes] = indices(batches), held_out
     return drawn
@@ -153,6 +157,7 @@ CASES = [
 
 
 def all_cases(folder):
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a launched script
     world = deca_ds.init_distributed(2, timeout=120)
     return {case.__name__: case(folder / case.__name__, world) for case in CASES}
 
@@ -169,6 +174,14 @@ def test_one_epoch_of_training_data_keeps_clients_in_step_and_reaches_every_bloc
     assert results == [(40, 40, 20)] * 2
     assert unchanged(saved(folder)) == []
     assert same(saved(folder), saved(folder / "client-1"))
+
+
+def test_each_client_has_its_own_monitor_files(outcome):
+    folder, _ = outcome(training_data)
+    first, second = (
+        (own / "Train_Samples_lr.csv").read_text() for own in (folder / "logs", folder / "logs/client-1")
+    )
+    assert len(first.splitlines()) == len(second.splitlines()) == 21
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "distributed", "fixed", "workers"])

@@ -71,6 +71,38 @@ def test_clients_with_tenfold_data_stay_in_step_and_resume_inside_a_block_bit_ex
     assert same(saved(tmp_path / "whole/checkpoint-12"), saved(tmp_path / "whole/client-1/checkpoint-12"))
 
 
+def unequal_clients(folder):
+    world = deca_ds.init_distributed(2, shards=[1, 2], timeout=120)
+    ungathered = config(3) | AUTO | {"zero_optimization": {"stage": 3}, "bf16": {"enabled": "auto"}}
+    rhythm = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 4, "save_steps": 4}
+    options = {
+        "load_best_model_at_end": True,
+        "activation_checkpointing": True,
+        "bf16": True,
+        "use_cpu": True,
+    }
+    extras = {"eval_dataset": make_data(4 + world.client)}
+    trainer = make_trainer(
+        folder / "a", make_data(28), extras=extras, deepspeed=ungathered, **rhythm, **options
+    )
+    steps = trainer.train().global_step
+    trainer.save_model()
+    trainer = make_trainer(folder / "b", Stream(make_data(40)), max_steps=5, use_cpu=True)
+    batches = record_batches(trainer.model)
+    trainer.train()
+    return steps, {index for batch in indices(batches) for index in batch}
+
+
+@pytest.mark.slow
+def test_clients_of_different_sizes_in_bfloat16_without_gathering_and_on_a_stream(tmp_path):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as consolidated
+
+    steps, drawn = zip(*run_ranks(3, unequal_clients, tmp_path), strict=True)
+    assert steps == (14, 14, 14)
+    assert same(consolidated(tmp_path / "a"), consolidated(tmp_path / "a/client-1"))
+    assert len(set.union(*drawn)) == 30
+
+
 class Stream(IterableDataset):
     def __init__(self, data):
         self.data = data
