@@ -66,7 +66,7 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def trials(args: argparse.Namespace) -> Iterator[tuple[dict[str, object], trial.Trial]]:
+def trials(args: argparse.Namespace) -> Iterator[tuple[report.Row, trial.Trial, int]]:
     threads = max(1, len(os.sched_getaffinity(0)) // args.processes)
     examples = {name: workloads.load(name, args.data) for name in args.workloads}
     for number in range(args.rounds):
@@ -76,44 +76,45 @@ def trials(args: argparse.Namespace) -> Iterator[tuple[dict[str, object], trial.
                 steps = args.inner_steps or (8 if torch.cuda.is_available() else 1 if name == "long" else 2)
                 size = args.batch_size or workloads.WORKLOADS[name].batch_size
                 feeds = workloads.feeds(examples[name], size, steps, len(blocks), args.processes)
+                sizes = [len(blocks), steps, size, args.processes, threads, bool(args.data)]
+                case = {"model": model, "dtype": args.dtype, "workload": name, "sizes": sizes}
+                settings = (model, bool(args.data), args.dtype, blocks, steps, feeds, threads, number == 0)
                 # Backwards in every other round, so that drift in the machine's speed favours nobody.
                 for contender in args.contenders[:: -1 if number % 2 else 1]:
-                    key = {"model": model, "dtype": args.dtype, "workload": name, "contender": contender}
-                    key |= {
-                        "round": number,
-                        "sizes": [len(blocks), steps, size, args.processes, bool(args.data)],
-                    }
-                    settings = (
-                        model,
-                        bool(args.data),
-                        args.dtype,
-                        blocks,
-                        steps,
-                        feeds,
-                        threads,
-                        number == 0,
-                    )
-                    yield key, trial.Trial(contender, *settings)
+                    yield case, trial.Trial(contender, *settings), number
+
+
+def same_work(contender: str, workload: str) -> str:
+    """On a CPU, full windows leave BAdam and ZeRO no stock option to gain from, so both ways are one trial."""
+    twin = workload == "long" and contender.startswith(("badam", "zero")) and not torch.cuda.is_available()
+    return contender[:-1] + "a" if twin else contender
 
 
 def main() -> int:
     args = parse()
     failed = args.gpu_tests and subprocess.call([sys.executable, "-m", "pytest", "tests/gpu"]) != 0
-    earlier = []
-    if args.results and args.results.exists():
-        earlier = [json.loads(line) for line in args.results.read_text().splitlines()]
     rows: list[report.Row] = []
-    for key, planned in trials(args):
-        row = next((row for row in earlier if key.items() <= row.items() and "failure" not in row), None)
-        if row is None:
-            row = key | trial.run(planned)
-            if args.results:
-                args.results.parent.mkdir(parents=True, exist_ok=True)
-                with args.results.open("a") as file:
-                    print(json.dumps(row), file=file)
+    if args.results and args.results.exists():
+        rows = [row for row in map(json.loads, args.results.read_text().splitlines()) if "failure" not in row]
+    cases = []
+    for case, planned, number in trials(args):
+        cases.append(case)
+        name, workload = planned.contender, case["workload"]
+        done = {row["contender"]: row for row in rows if (case | {"round": number}).items() <= row.items()}
+        if name in done:
+            continue
+        twins = (
+            row for other, row in done.items() if same_work(other, workload) == same_work(name, workload)
+        )
+        row = (next(twins, None) or trial.run(planned)) | case | {"contender": name, "round": number}
         rows.append(row)
+        if args.results:
+            args.results.parent.mkdir(parents=True, exist_ok=True)
+            with args.results.open("a") as file:
+                print(json.dumps(row), file=file)
         outcome = row.get("failure") or f"{row['tokens'] / row[args.clock]:,.0f} tokens/s"
-        print(f"{row['model']} {row['workload']} {row['contender']}: {outcome}", file=sys.stderr)
+        print(f"{case['model']} {workload} {name}: {outcome}", file=sys.stderr)
+    rows = [row for row in rows if any(case.items() <= row.items() for case in cases)]
     print(report.tables(rows, args.clock))
     return int(failed or any("failure" in row for row in rows))
 

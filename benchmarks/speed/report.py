@@ -41,7 +41,7 @@ def _figures(cases: dict[str, Case]) -> str:
         for name in filter(case.__contains__, ENTRIES):
             rounds = case[name]
             speeds = [row["speed"] for row in rounds]
-            share, state = _middle(rounds, "update_share"), _middle(rounds, "state_bytes")
+            share, state = _middle(rounds, "update_share"), _middle(rounds, "state_per_parameter")
             sizes = (_middle(rounds, field) for field in ("pass_bytes", "peak_bytes", "cache_bytes"))
             lines.append(
                 [
@@ -50,7 +50,7 @@ def _figures(cases: dict[str, Case]) -> str:
                     f"{median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
                     f"{median(speeds) / _middle(rounds, 'thrift') / 1e9:,.0f}",
                     f"{share:.1%}" if share else "",
-                    f"{state / _middle(rounds, 'active'):.1f}" if state else "",
+                    f"{state:.1f}" if state else "",
                     *(f"{size / 2**20:,.0f}" if size else "" for size in sizes),
                     " + ".join(
                         f"{min(row[x] for row in rounds):.1f}" for x in ("set_up_seconds", "warm_up_seconds")

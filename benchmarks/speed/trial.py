@@ -11,12 +11,14 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.multiprocessing as mp
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.speed import contenders, meters, models, operations
 from benchmarks.speed.workloads import Batch, Feed
+from deca_ds.data import Example
 from deca_ds.fast.allocator import keep_freed_memory
 from deca_ds.world import join
 
@@ -41,6 +43,7 @@ class Trial:
 
 def run(trial: Trial) -> dict[str, Any]:
     """The figures of the slowest process, with the tokens and operations of all."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
     method = "spawn" if torch.cuda.is_available() else "forkserver"
     mp.set_forkserver_preload(_PRELOAD)
     results = mp.get_context(method).SimpleQueue()
@@ -120,21 +123,21 @@ def _measure(trial: Trial, entry: contenders.Entry, feed: list[Batch], world: An
     cache = contender.fast.cache if isinstance(contender, contenders.Deca) else None
     result["cache_bytes"] = cache.bytes if cache else 0
     if trial.measure_memory and trial.inner_steps > 1 and not (entry.sharding or contender.engine):
-        contender.backward(_stub(warm_up))
-        contender.update()  # now in the middle of a visit
-        state = meters.live_bytes() - weights - (cache.bytes if cache else 0)
-        active = (x for x in model.parameters() if x.requires_grad)
-        result["state_bytes"], result["active"] = (
-            state,
-            sum(x.numel() for x in active),
-        )
-        contender.settle()
+        active = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        held = _bytes_in_update(contender, warm_up[0]) - weights - (cache.bytes if cache else 0)
+        result["state_per_parameter"] = held / active
     return result
 
 
-def _stub(batch: Batch) -> Batch:
-    example = batch[0]
-    return [example._replace(ids=example.ids[:8], supervised=example.supervised[:8] | True)]
+def _bytes_in_update(contender: contenders.Contender, example: Example) -> int:
+    """All tensors at the end of one more optimizer step, when its gradients and gossip buffers exist."""
+    found = []
+    stepper = getattr(contender.optimizer, "base_optimizer", contender.optimizer)
+    contender.backward([Example(example.ids[:8], np.arange(8) > 0)])
+    with stepper.register_step_post_hook(lambda *_: found.append(meters.live_bytes())):
+        contender.update()
+    contender.settle()
+    return found[0]
 
 
 def _time(

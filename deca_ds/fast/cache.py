@@ -2,6 +2,7 @@
 
 import os
 from collections import OrderedDict
+from collections.abc import Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -48,9 +49,23 @@ class PrefixCache:
         return entry
 
     def put(self, example: Example, depth: int, state: Tensor) -> None:
+        self._admit(_key(example), depth, state)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """An entry has the round-off of the batch that computed it, so a bit-exact resume needs the entries."""
+        entries = enumerate(self._entries.items())
+        return {f"{age}:{entry.depth}:{key.hex()}": entry.state for age, (key, entry) in entries}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor], device: torch.device) -> None:
+        self.invalidate()
+        for name in sorted(saved, key=lambda name: int(name.partition(":")[0])):
+            _, depth, key = name.split(":")
+            self._admit(bytes.fromhex(key), int(depth), saved[name].to(device))
+
+    def _admit(self, key: bytes, depth: int, state: Tensor) -> None:
         if self.budget is None:
             self.budget = _memory(state.device) // DEFAULT_SHARE
-        key, size = _key(example), state.nbytes + _OVERHEAD
+        size = state.nbytes + _OVERHEAD
         self._drop(key)
         # Blocks are visited in ascending order, so the oldest entry is the shallowest.
         while self._entries and self.bytes + size > self.budget:

@@ -11,9 +11,9 @@ from deca_ds.fast.ops import product
 from deca_ds.fast.stream import Stream
 
 #: Queries in a tile, of all heads that share a key head. Keys past its last token are never touched.
-_QUERIES = 256
+_QUERIES = 384
 #: Scores in a tile, where it can hold several key heads or examples. They should stay in the processor's cache.
-_SCORES = 1 << 17
+_SCORES = 1 << 19
 
 
 class _Tile(NamedTuple):

@@ -22,6 +22,7 @@ class Stages:
         self._model = model
         self._versions: list[Any] = [None] * len(self._parts)
         self._by_name: dict[str, int] = {}
+        self._vouched = False
 
     def first_named(self, names: Collection[str]) -> int:
         """The first stage that reads one of these parameters."""
@@ -32,6 +33,10 @@ class Stages:
             named = self._model.named_parameters(remove_duplicate=False)
             self._by_name = {name: stage_of.get(id(p), len(self._parts)) for name, p in named}
         return min((self._by_name.get(name, 0) for name in names), default=len(self._parts))
+
+    def vouch(self) -> None:
+        """Let the next survey take the weights as unchanged. Now is too early: FSDP2 has yet to swap them."""
+        self._vouched = True
 
     def survey(self) -> tuple[int, int]:
         """How many stages are frozen, and how many of those nobody has written to since the last survey.
@@ -50,7 +55,8 @@ class Stages:
             if versions != self._versions[stage]:
                 self._versions[stage] = versions
                 written.append(stage)
-        return frozen, min(written, default=self.layers)
+        vouched, self._vouched = self._vouched, False
+        return frozen, self.layers if vouched else min(written, default=self.layers)
 
     def _parameters(self, stage: int) -> list[nn.Parameter]:
         return [p for module in self._parts[stage] for p in module.parameters()]

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -82,6 +82,12 @@ class FastStep:
     @property
     def is_fast(self) -> bool:
         return self.reason is None
+
+    def load_cache(self, saved: Mapping[str, Tensor]) -> None:
+        """Take over a `cache.state_dict()` that was saved with the weights which the model holds now."""
+        if self.is_fast:
+            self.cache.load_state_dict(saved, self._device())
+            self._stages.vouch()
 
     @torch.compiler.disable
     def __call__(self, *args: Any, per_example: bool = False, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from deca_ds.fast.batch import Example, Indices
 
 #: Examples share one padded attention call while they are at least this fraction of the longest.
-_SIMILAR = 0.7
+_SIMILAR = 0.75
 #: Below this length a further call costs more than the padding that it saves.
 _SHORT = 24
 

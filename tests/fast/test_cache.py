@@ -116,3 +116,16 @@ def test_nothing_is_cached_without_an_optimizer_that_announces_its_writes():
     twin = copy.deepcopy(model)
     train_only(twin, blocks(twin)[3])
     assert [check(twin) > 0 for _ in range(2)] == [True, True]
+
+
+def test_a_restored_cache_serves_the_same_bits():
+    model, cache = warm()
+    twin = build(num_hidden_layers=5)
+    activate(twin, 3)
+    fast_step(twin).load_cache(dict(sorted(cache.state_dict().items(), reverse=True)))
+    assert list(fast_step(twin).cache.state_dict()) == list(cache.state_dict())
+    assert check(twin) == 0
+    results = (outcome(each, each(**flat(EXAMPLES[1:4])).loss) for each in (model, twin))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    twin.model.layers[0].mlp.up_proj.weight.mul_(2)
+    assert check(twin) > 0

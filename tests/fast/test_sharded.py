@@ -18,7 +18,8 @@ ZERO3 = {"stage": 3, "stage3_param_persistence_threshold": 40}
 CASES = [
     ("zero3", "llama", True, False),
     ("zero3", "llama", False, True),
-    ("zero3", "gpt2", True, False),
+    ("zero3 by layers", "gpt2", True, False),
+    ("zero3 by layers", "llama", False, True),
     ("fsdp2", "llama", True, True),
     ("fsdp2", "neox", False, False),
     ("fsdp2 prefetching", "llama", False, False),
@@ -42,8 +43,10 @@ def train(world, fast, sharding, name, tied, checkpointing):
         model.activation_checkpointing_enable()
     if fast and tied:
         deca_ds.fast_step(model)
-    if sharding == "zero3":
+    if sharding.startswith("zero3"):
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": dict(ZERO3)}
+        if "layers" in sharding:
+            config["zero_optimization"]["leaf_module"] = {"classes": ["GPT2Block", "LlamaDecoderLayer"]}
         config["optimizer"] = {"type": "DECA", "params": SETTINGS}
         runner = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     else:
@@ -62,7 +65,7 @@ def train(world, fast, sharding, name, tied, checkpointing):
             batch["output_hidden_states"] = True
         loss = runner(**batch, num_items_in_batch=10, use_cache=False).loss
         losses.append(loss.detach())
-        if sharding == "zero3":
+        if sharding.startswith("zero3"):
             runner.backward(loss)
             runner.step()
         else:
