@@ -1,0 +1,72 @@
+"""`deca-ds plan`: what a run will need, and whether it fits, without loading weights."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from deca_ds.cli import train
+from deca_ds.cli.flags import given
+from deca_ds.errors import ConfigError
+from deca_ds.training.config import GROUPS, read_json
+from deca_ds.training.resolve import resolve
+
+DOES_NOT_FIT = 2
+_LEAST_MEMORY = 10**8
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu-memory",
+        metavar="SIZE",
+        help="Plan for one GPU of this size for each rank, such as 24GB or 80GiB. Unset: this machine's devices.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of text.")
+    train.add_arguments(parser)
+    parser.usage = (
+        "%(prog)s --model NAME_OR_DIR --clients N [--data FILE ...] [--gpu-memory SIZE] [settings of train]"
+    )
+    parser.epilog = (
+        f"Without --data, every example has --max-length tokens. Exit code {DOES_NOT_FIT}: no fit."
+    )
+
+
+def run(args: Namespace) -> int:
+    gpu_memory = None if args.gpu_memory is None else _bytes(args.gpu_memory)
+    flags = {name: value for settings, _ in GROUPS.values() for name, value in given(args, settings).items()}
+    stated = {
+        name for name, value in ((read_json(args.config) if args.config else {}) | flags).items() if value
+    }
+    # Placeholders for what only training needs. Neither is opened.
+    flags |= dict.fromkeys({"output", "data"} - stated, "unused")
+    config = resolve(flags, args.config)
+    if "data" not in stated and not (config.run.rounds or config.run.max_steps or config.run.passes):
+        flags["rounds"] = 1
+        config = resolve(flags, args.config)
+
+    from deca_ds.planning.advice import find_remedies
+    from deca_ds.planning.display import as_json, as_text
+    from deca_ds.planning.plan import Plan, Planner
+
+    planner = Planner(config, gpu_memory, with_data="data" in stated)
+
+    def replan(change: dict[str, Any]) -> Plan:
+        return planner.plan(resolve(flags | change, args.config))
+
+    plan = planner.plan(config)
+    remedies = [] if plan.fits else find_remedies(plan, replan)
+    print(json.dumps(as_json(plan, remedies), indent=2) if args.json else as_text(plan, remedies))
+    return 0 if plan.fits else DOES_NOT_FIT
+
+
+def _bytes(text: str) -> int:
+    try:
+        size = TypeAdapter(ByteSize).validate_python(text)
+    except (ValidationError, OverflowError):
+        size = ByteSize(0)
+    if size < _LEAST_MEMORY:
+        raise ConfigError(
+            f"--gpu-memory takes a GPU's size with its unit, such as 24GB or 80GiB, not {text!r}"
+        )
+    return int(size)

@@ -1,0 +1,218 @@
+"""One rank's memory, part by part, at each moment that may be its peak."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from deca_ds.algorithm.blocks import Block
+from deca_ds.algorithm.schedule import Schedule
+from deca_ds.algorithm.topology import Topology
+from deca_ds.config import DecaConfig
+from deca_ds.fast.cache import DEFAULT_SHARE
+from deca_ds.fast.head import MOST_LOGITS
+from deca_ds.gossip.mixer import chunk_size
+from deca_ds.planning.activations import Activations
+from deca_ds.planning.anatomy import Anatomy
+from deca_ds.planning.machine import Machine
+from deca_ds.planning.ranks import Gathered, Ranks
+from deca_ds.planning.traffic import payload
+from deca_ds.planning.workload import Load
+from deca_ds.sharding.room import STATE_BYTES
+from deca_ds.training.config import RunConfig
+
+WEIGHTS, GATHERED, STATE, GRADIENT = "weights", "gathered weights", "block state", "gradient"
+GOSSIP, ACTIVATIONS, LOGITS, CACHE = "gossip buffers", "activations", "logits", "prefix cache"
+CHECKPOINT, FREED, RUNTIME = "checkpoint copy", "freed but kept", "runtime"
+PARTS = (WEIGHTS, GATHERED, STATE, GRADIENT, GOSSIP, ACTIVATIONS, LOGITS, CACHE, CHECKPOINT, FREED, RUNTIME)
+_MOST_SAVES = 10_000
+
+
+class Moment(NamedTuple):
+    when: str
+    parts: Counter[str]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    run: RunConfig
+    optimizer: DecaConfig
+    machine: Machine
+    anatomy: Anatomy
+    ranks: Ranks
+    topology: Topology
+    blocks: list[Block]
+    schedule: Schedule
+    load: Load
+
+    @cached_property
+    def moments(self) -> list[Moment]:
+        """With tensors only."""
+        return [*self._outside_steps(), *(m for index in self.load.shares for m in self._in_step(index))]
+
+    @cached_property
+    def peak(self) -> Moment:
+        moments = self.moments if self._on_gpu else _with_heap(self.moments)
+        when, parts = max(moments, key=lambda moment: moment.parts.total())
+        parts = parts + Counter({RUNTIME: self.machine.runtime})
+        return Moment(when, Counter({name: int(parts[name]) for name in PARTS}))
+
+    @property
+    def margin(self) -> int:
+        """On a CPU, what a checkpoint adds if the clock makes it fall at the peak."""
+        if self._on_gpu or self.run.save_every is not None:
+            return 0
+        return self._threads * max(self._checkpoint(index, visits=2) for index in self.load.shares)
+
+    @property
+    def host(self) -> int:
+        """Beside a GPU, what the client's first rank takes of the host at most: it saves the whole model."""
+        state = max(self._state(self.blocks[index]) for index in self.load.shares)
+        offloaded = state * self.ranks.offloads_state + self._own_weights * self.ranks.offloads_weights
+        return offloaded + max(self._whole_weights, state)
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.machine.kind == "cuda"
+
+    @property
+    def _whole_weights(self) -> int:
+        return self.anatomy.size(self.anatomy.shapes) * self.anatomy.itemsize
+
+    @cached_property
+    def _own_weights(self) -> int:
+        return self.ranks.held(self.anatomy.shapes) * self.anatomy.itemsize
+
+    @cached_property
+    def _traced(self) -> Activations:
+        return self.anatomy.activations(self.load.heaviest)
+
+    @cached_property
+    def _threads(self) -> int:
+        """Clients in this process."""
+        return self.run.clients if self.run.transport == "local" else 1
+
+    def _resident(self, own: Counter[str]) -> Counter[str]:
+        """Add what lasts for the whole run to what each client of the process holds now."""
+        parts = Counter({name: size * self._threads for name, size in own.items()})
+        parts[WEIGHTS] += self._own_weights * (not self._on_gpu or not self.ranks.offloads_weights)
+        return parts
+
+    def _in_step(self, index: int) -> Iterator[Moment]:
+        anatomy, traced, block, scale = (
+            self.anatomy,
+            self._traced,
+            self.blocks[index],
+            self.load.shares[index],
+        )
+        names, itemsize = set(block.names), anatomy.itemsize
+        active = {layer for name in names if (layer := anatomy.layer_of[name])}
+        lowest = min(anatomy.depth[name] for name in names)
+        gathered = self._gathered(names)
+        lasting = Counter({GOSSIP: self._gossip(block), CACHE: self._cache(lowest)})
+        if not (self._on_gpu and self.ranks.offloads_state):
+            lasting[STATE] = self._state(block)
+        if not self._on_gpu and index in self._saved_in:
+            lasting[CHECKPOINT] = self._checkpoint(index, self._saved_in[index])
+        if self._threads > 1:
+            # A simulated client has its own copy of whatever it does not share with the others.
+            lasting[WEIGHTS] = (
+                anatomy.size(names if self.optimizer.closing_average else anatomy.trainable) * itemsize
+            )
+
+        # Autograd makes the gradient of a whole parameter, also where the block has only some of its rows.
+        gradient = anatomy.size(names) * itemsize
+        of_head = anatomy.sizes[anatomy.head] * itemsize * (anatomy.head in names)
+        kept, in_backward = traced.kept(active, lowest, self.run.activation_checkpointing)
+        moments = {
+            "as forward starts": {GATHERED: gathered.forward_start},
+            "as forward ends": {GATHERED: gathered.forward_end, ACTIVATIONS: int(scale * kept)},
+            "at the loss": {
+                GATHERED: gathered.backward_start,
+                ACTIVATIONS: int(scale * kept),
+                LOGITS: self._logits(int(scale * traced.predictions)),
+            },
+            "as backward starts": {
+                GATHERED: gathered.backward_start,
+                GRADIENT: of_head,
+                ACTIVATIONS: int(scale * in_backward),
+            },
+            "as backward ends": {
+                GATHERED: gathered.backward_end,
+                # A tied embedding gets one gradient as the head, and another as the input.
+                GRADIENT: gradient + of_head * anatomy.tied,
+                ACTIVATIONS: int(scale * traced.working * (1 + bool(active))),
+            },
+            "as the gradient is reduced": {
+                GRADIENT: gradient + self.ranks.reducing(block, itemsize, self._on_gpu)
+            },
+        }
+        for when, parts in moments.items():
+            yield Moment(f"{when}, in block {block.name}", self._resident(lasting + Counter(parts)))
+
+    def _outside_steps(self) -> Iterator[Moment]:
+        traced, rows = self._traced, self.load.evaluated_rows
+        scoring = {
+            GATHERED: self._gathered([self.anatomy.head]).forward_start,
+            ACTIVATIONS: traced.working * rows // traced.rows,
+            LOGITS: self._logits(rows),
+        }
+        yield Moment("in evaluation", self._resident(Counter(scoring)))
+        if not self._on_gpu and self.ranks.sharding != "whole" and self.ranks.count > 1:
+            yield Moment("as the model is saved", self._resident(Counter({GATHERED: self._whole_weights})))
+
+    def _gathered(self, names: Collection[str]) -> Gathered:
+        return Gathered(*(size * self.anatomy.itemsize for size in self.ranks.gathered(self.anatomy, names)))
+
+    def _state(self, block: Block) -> int:
+        start = self.anatomy.itemsize * self.optimizer.compressed
+        residual = 4 * (self.optimizer.compression != "none")
+        return self.ranks.share(block) * (STATE_BYTES + start + residual)
+
+    @cached_property
+    def _saved_in(self) -> dict[int, int]:
+        """Blocks in whose visit `save_every` puts a checkpoint, and the visits since the one before."""
+        every, at = self.run.save_every, self.schedule.at
+        steps = range(every, self.schedule.total_steps or 0, every)[:_MOST_SAVES] if every else ()
+        return {at(s).block: at(s).visit - at(s - (every or 0)).visit + 1 for s in steps if at(s).inner}
+
+    def _checkpoint(self, index: int, visits: int) -> int:
+        """The state but for its gradient, and the weights that have changed. They are written during a step."""
+        block, recent = self.blocks[index], (self.blocks[: index + 1][::-1] + self.blocks[:index:-1])[:visits]
+        changed = self.anatomy.size({name for other in recent for name in other.names})
+        return (
+            self._state(block)
+            - 4 * self.ranks.share(block)
+            + changed * self.anatomy.itemsize // self.ranks.count
+        )
+
+    def _gossip(self, block: Block) -> int:
+        """Two posts are in flight, each with a chunk from every neighbour. Coding works on two more in fp32."""
+        share, compression = self.ranks.share(block), self.optimizer.compression
+        flying = min(share, 2 * chunk_size(self.topology))
+        return self.topology.max_degree * payload(flying, compression) + 8 * flying * (compression != "none")
+
+    def _logits(self, rows: int) -> int:
+        count, itemsize = rows * self.anatomy.vocabulary, self.anatomy.itemsize
+        if not self._traced.fast:
+            return count * 8  # two gradients in fp32, beside the log-probabilities that the loss keeps
+        return min(count, MOST_LOGITS[self.machine.kind]) * itemsize * (2 if self._on_gpu else 1)
+
+    def _cache(self, lowest: int) -> int:
+        """It fills only once a layer is frozen below the block."""
+        if not self._traced.fast or not lowest:
+            return 0
+        wanted = self.load.distinct_tokens * self._traced.boundary // self._traced.rows
+        budget = self.run.cache_bytes
+        return min(wanted, self.machine.memory() // DEFAULT_SHARE if budget is None else budget)
+
+
+def _with_heap(moments: list[Moment]) -> list[Moment]:
+    """A process keeps the memory of the small tensors that it frees, and cannot use it for large ones."""
+
+    def small(parts: Counter[str]) -> int:
+        return parts[ACTIVATIONS] + parts[GOSSIP] + parts[CACHE]
+
+    heap = max(small(parts) for _, parts in moments)
+    return [Moment(when, parts + Counter({FREED: heap - small(parts)})) for when, parts in moments]

@@ -1,0 +1,157 @@
+"""Takes the decisions that `train` would take, with the same code, and adds up what they cost."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from deca_ds.algorithm.blocks import Block, plan_blocks
+from deca_ds.algorithm.schedule import Schedule
+from deca_ds.algorithm.topology import Topology, build_topology
+from deca_ds.config import DecaConfig
+from deca_ds.errors import ConfigError
+from deca_ds.planning.anatomy import Anatomy
+from deca_ds.planning.machine import Machine
+from deca_ds.planning.memory import Footprint
+from deca_ds.planning.ranks import Ranks
+from deca_ds.planning.traffic import Traffic, count_traffic
+from deca_ds.planning.workload import LongestData, RealData
+from deca_ds.sharding.room import room_beside
+from deca_ds.training import defaults, zero_config
+from deca_ds.training.config import RunConfig, TrainConfig, of_client
+from deca_ds.training.pretrained import open_config
+
+
+class Group(NamedTuple):
+    """Clients that shard alike."""
+
+    clients: list[int]
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: RunConfig
+    optimizer: DecaConfig
+    machine: Machine
+    data: RealData | LongestData
+    blocks: list[Block]
+    schedule: Schedule
+    steps: int
+    topology: Topology
+    groups: list[Group]
+
+    @cached_property
+    def ranks(self) -> list[Ranks]:
+        """Of each client."""
+        found = {client: footprint.ranks for clients, footprint in self.groups for client in clients}
+        return [found[client] for client in sorted(found)]
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        layouts = [ranks.layout for ranks in self.ranks]
+        return count_traffic(self.optimizer, self.blocks, self.schedule, self.topology, layouts)
+
+    @property
+    def peak(self) -> int:
+        """Of the worst rank, the runtime included."""
+        return max(footprint.peak.parts.total() for _, footprint in self.groups)
+
+    @property
+    def sharers(self) -> int:
+        """Processes on the fullest device."""
+        if self.machine.gpus is None or self.run.transport == "local":
+            return 1
+        return math.ceil(sum(ranks.count for ranks in self.ranks) / self.machine.gpus)
+
+    @property
+    def needed(self) -> int:
+        return (self.peak + max(footprint.margin for _, footprint in self.groups)) * self.sharers
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.machine.memory()
+
+
+class Planner:
+    """Opens the model and the data once, for plans that differ in how they use memory."""
+
+    def __init__(self, config: TrainConfig, gpu_memory: int | None, with_data: bool) -> None:
+        data = RealData.open(config) if with_data else None
+        self._model_config = open_config(config.run.model)
+        text = self._model_config.get_text_config()
+        self._hidden_size: int = text.hidden_size
+        self._data = data or LongestData.of(config, getattr(text, "max_position_embeddings", None))
+        self._machine = Machine.with_gpus_of(gpu_memory) if gpu_memory else Machine.here()
+        self._anatomies: dict[str | None, Anatomy] = {}
+
+    def plan(self, given: TrainConfig) -> Plan:
+        machine, clients = self._machine, given.run.clients
+        topology = build_topology(given.run.topology, clients, given.run.seed)
+        threads = given.run.transport == "local"
+        counts = given.run.sizes or [1 if threads else machine.default_shards(clients)] * clients
+        members = defaultdict(list)
+        for client, count in enumerate(counts):
+            members[count, of_client(given.run.sharding, client)].append(client)
+        # DeepSpeed's file may fix a client's whole batch, and so give each size of client its own micro-batch.
+        configs = {
+            count: defaults.fit_settings(given, self._hidden_size, machine.native_bfloat16, count)
+            for count in set(counts)
+        }
+        config = configs[counts[0]]
+        settings = defaults.optimizer_settings(config, [1] * clients, 0)
+        optimizer, anatomy = DecaConfig.parse(settings), self._anatomy(config.run)
+
+        def ranks_of(count: int, sharding: str) -> Ranks:
+            if sharding == "fsdp2":
+                return Ranks(count, "fsdp2")
+            zero = zero_config.engine_config(given.deepspeed, config.run, settings, count, self._hidden_size)
+            return Ranks.under_zero(count, zero.get("zero_optimization", {}))
+
+        kinds = [(ranks_of(*kind), alike) for kind, alike in members.items()]
+        blocks = plan_blocks(
+            anatomy.model,
+            anatomy.trainable,
+            layers_per_block=optimizer.layers_per_block,
+            max_block_size=optimizer.max_block_size,
+            room=min(self._room(anatomy, ranks, optimizer) for ranks, _ in kinds),
+            total_steps=optimizer.total_steps,
+            own=optimizer.blocks,
+        )
+        per_step = sum(
+            n * configs[n].run.batch_size * configs[n].run.gradient_accumulation_steps for n in counts
+        )
+        steps = defaults.run_length(
+            config.run, len(blocks), optimizer.inner_steps, self._examples(config) / per_step
+        )
+        schedule = Schedule.fit(len(blocks), optimizer.inner_steps, steps)
+        groups = []
+        for ranks, alike in kinds:
+            run = configs[ranks.count].run
+            load = self._data.load(run, alike, ranks.count, schedule)
+            groups.append(
+                Group(
+                    alike,
+                    Footprint(run, optimizer, machine, anatomy, ranks, topology, blocks, schedule, load),
+                )
+            )
+        return Plan(config.run, optimizer, machine, self._data, blocks, schedule, steps, topology, groups)
+
+    def _anatomy(self, run: RunConfig) -> Anatomy:
+        if run.dtype not in self._anatomies:
+            self._anatomies[run.dtype] = Anatomy(self._model_config, run, self._machine.kind == "cuda")
+        return self._anatomies[run.dtype]
+
+    def _room(self, anatomy: Anatomy, ranks: Ranks, optimizer: DecaConfig) -> int:
+        apart = ranks.offloads_state and self._machine.kind == "cuda"
+        weights = 0 if apart else ranks.held(anatomy.shapes) * anatomy.itemsize
+        memory = self._machine.memory(ranks.count, host=apart)
+        return room_beside(weights, memory, ranks.count, anatomy.itemsize, optimizer.compressed)
+
+    def _examples(self, config: TrainConfig) -> int:
+        if isinstance(self._data, RealData):
+            return sum(map(len, self._data.training))
+        if config.run.passes or config.run.dirichlet:
+            raise ConfigError("'passes' and 'dirichlet' speak of data; give --data, or drop them")
+        return 0

@@ -1,0 +1,100 @@
+"""The bytes that clients send each other in a run."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from deca_ds.algorithm.blocks import Block
+from deca_ds.algorithm.pieces import Piece
+from deca_ds.algorithm.schedule import Position, Schedule
+from deca_ds.algorithm.topology import Topology
+from deca_ds.config import Compression, DecaConfig
+from deca_ds.gossip.codec import CODECS
+from deca_ds.gossip.mixer import chunk_size
+from deca_ds.gossip.network import gossip_turn, gossips_at
+from deca_ds.sharding.base import Layout
+from deca_ds.sharding.lanes import arrange
+from deca_ds.transport.messages import HEADER_BYTES
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Over the whole run."""
+
+    gossip: int
+    averages: int
+    busiest_client: int
+
+    @property
+    def total(self) -> int:
+        return self.gossip + self.averages
+
+
+def payload(count: int, compression: Compression) -> int:
+    codec = CODECS[compression]
+    return codec.message_size(count) if codec else 4 * count
+
+
+def count_traffic(
+    config: DecaConfig,
+    blocks: Sequence[Block],
+    schedule: Schedule,
+    topology: Topology,
+    layouts: Sequence[Layout],
+) -> Traffic:
+    clients, chunk, steps = range(topology.clients), chunk_size(topology), schedule.total_steps or 0
+
+    @cache
+    def once(block: int, compression: Compression) -> int:
+        """The block, from all ranks of one client to those of another."""
+        alike = tuple(piece._replace(name="") for piece in blocks[block].pieces)
+        sizes = (
+            min(chunk, lane - start)
+            for lane in _lanes(alike, frozenset(layouts))
+            for start in range(0, lane, chunk)
+        )
+        return sum(HEADER_BYTES + payload(size, compression) for size in sizes)
+
+    by_turn: Counter[int] = Counter()
+    averaged = 0
+    for (first, taken), repeats in _visits(schedule, steps, topology.period).items():
+        for position in (first._replace(inner=inner) for inner in range(taken)):
+            if gossips_at(position, config, topology.clients):
+                turn = gossip_turn(position, config) % topology.period
+                by_turn[turn] += repeats * once(first.block, config.compression)
+        # A visit that the end of the run cuts short is averaged all the same.
+        averaged += repeats * once(first.block, config.closing_compression) * config.closing_average
+    if not config.closing_average:
+        averaged = sum(once(block, "none") for block in range(schedule.reached(steps)))
+
+    gossip = np.array(
+        [sum(sent * len(topology.targets(c, turn)) for turn, sent in by_turn.items()) for c in clients],
+        object,
+    )
+    # An average crosses each edge of the spanning tree once in each direction.
+    averages = np.array(
+        [averaged * (len(topology.children(c)) + (topology.parent(c) is not None)) for c in clients], object
+    )
+    return Traffic(gossip.sum(), averages.sum(), max(gossip + averages))
+
+
+def _visits(schedule: Schedule, steps: int, period: int) -> Counter[tuple[Position, int]]:
+    """How often each kind of visit occurs: its first position within the graph's period, and its steps."""
+    visits: Counter[tuple[Position, int]] = Counter()
+    step = 0
+    while step < steps:
+        first = schedule.at(step)
+        visits[first._replace(visit=first.visit % period, round=0), min(first.length, steps - step)] += 1
+        step += first.length
+    return visits
+
+
+@cache
+def _lanes(pieces: tuple[Piece, ...], layouts: frozenset[Layout]) -> list[int]:
+    """Their sizes. Every client's ranks hold the same lanes between them, so the fewest ranks are asked."""
+    layout = min(layouts, key=lambda layout: layout.ranks)
+    lanes = (lane for rank in range(layout.ranks) for lane in arrange(pieces, layouts, layout, rank)[1])
+    return [lane.place.stop - lane.place.start for lane in lanes]

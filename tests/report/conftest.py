@@ -1,0 +1,1 @@
+from tests.training.conftest import inputs  # noqa: F401
