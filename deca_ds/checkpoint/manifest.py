@@ -3,6 +3,7 @@
     checkpoints/client-0/step-00000120-5f3a9c1e/
         rank-0.json                    the manifest; written last, so a rank's part exists once this does
         rank-0.optimizer.safetensors   the active block's master, moments and compression state
+        rank-0.cache.safetensors       the prefix cache, whose round-off later steps depend on
         rank-0.block-3.safetensors     this rank's slices of a block that has changed since the run began
 
 The suffix names the launch that wrote the folder, so parts from two launches never mix.
@@ -20,7 +21,7 @@ from deca_ds.checkpoint import disk
 from deca_ds.errors import CheckpointError
 
 VERSION = 1
-OPTIMIZER = "optimizer"
+OPTIMIZER, CACHE = "optimizer", "cache"
 _FOLDER = re.compile(r"step-(\d{8,})-[0-9a-f]{8}")
 
 
@@ -42,7 +43,7 @@ class Manifest(BaseModel):
     #: The optimizer's state, less its tensors.
     optimizer: dict[str, Any]
     #: SHA-256 of each tensor file.
-    parts: dict[Annotated[str, Field(pattern=r"^(optimizer|block-\d+)$")], str]
+    parts: dict[Annotated[str, Field(pattern=r"^(optimizer|cache|block-\d+)$")], str]
     #: This rank's range of each saved parameter, flattened.
     spans: dict[str, tuple[NonNegativeInt, NonNegativeInt]]
 

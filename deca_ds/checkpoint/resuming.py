@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from deca_ds.checkpoint.manifest import (
+    CACHE,
     OPTIMIZER,
     DamagedError,
     Manifest,
@@ -39,7 +40,7 @@ class Checkpoint:
         first = self._manifests[0]
         self.step, self.identity, self.progress = first.step, first.identity, first.progress
         #: The parameters that training has changed, and the files that hold them.
-        self.names, self.parts = list(first.spans), sorted(first.parts.keys() - {OPTIMIZER})
+        self.names, self.parts = list(first.spans), sorted(first.parts.keys() - {OPTIMIZER, CACHE})
 
     def check_identity(self, identity: dict[str, Any]) -> None:
         now = json.loads(json.dumps(identity))
@@ -62,6 +63,11 @@ class Checkpoint:
             key: tensor for saved in self._manifests for key, tensor in self._load(saved, OPTIMIZER).items()
         }
         optimizer.load_state_dict(self._manifests[0].optimizer | {"slices": slices})
+
+    def cache(self) -> dict[str, Tensor]:
+        """The prefix cache, unless the examples are now dealt to other ranks."""
+        first = self._manifests[0]
+        return self._load(first, CACHE) if first.layout == self._shards.layout else {}
 
     def weights(self, part: str) -> dict[str, Tensor]:
         """This rank's slices of the parameters in one of `parts`."""

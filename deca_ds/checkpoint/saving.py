@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from deca_ds.checkpoint import disk
-from deca_ds.checkpoint.manifest import OPTIMIZER, Manifest, checksum, folder_name, folders, part_path
+from deca_ds.checkpoint.manifest import CACHE, OPTIMIZER, Manifest, checksum, folder_name, folders, part_path
 from deca_ds.optimizer import DECA
 from deca_ds.watch import watch
 
@@ -50,7 +50,7 @@ class Saver:
         """Whether this rank would save now, going by the clock."""
         return (self._writing is None or self._writing.done()) and time.monotonic() > self._next_time
 
-    def save(self, progress: dict[str, Any]) -> None:
+    def save(self, progress: dict[str, Any], cache: dict[str, Tensor]) -> None:
         """Copy what has changed to host memory and return. Collective across all clients."""
         self.commit()
         started = time.monotonic()
@@ -60,6 +60,7 @@ class Saver:
         self._changed.clear()
         tensors = {part: {name: _copy(shards.read(name)) for name in names} for part, names in parts.items()}
         tensors[OPTIMIZER] = {key: _copy(tensor) for key, tensor in state.pop("slices").items()}
+        tensors[CACHE] = {key: tensor.cpu().contiguous() for key, tensor in cache.items()}  # never written to
         manifest = Manifest(
             step=self._optimizer.steps,
             shard=self._world.shard,
@@ -93,7 +94,9 @@ class Saver:
     ) -> tuple[Path, Manifest]:
         folder = self._home / folder_name(manifest.step, self._launch)
         with disk.writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+            # Moments and cached activations say much about the client's examples.
+            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(exist_ok=True)
             try:
                 self._write_parts(folder, manifest, tensors)
                 disk.sync(folder)

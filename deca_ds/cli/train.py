@@ -27,7 +27,9 @@ def run(args: Namespace) -> int | None:
         raise ConfigError(
             "transport 'local' runs all clients in one process; type `deca-ds train`, with no launcher"
         )
-    if place.launcher and not threads:
+    # A step of one task, such as `srun --pty bash`, is an allocation in which to start the ranks.
+    launched = place.launcher is not None and (place.launcher, place.size) != ("slurm", 1)
+    if launched and not threads:
         from deca_ds.training.start import run_rank
 
         return run_rank(config)

@@ -90,7 +90,9 @@ class RunConfig(Settings):
     freeze_embeddings: bool = Field(False, description="Leave the input and output embeddings as they are.")
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
     cache_bytes: int | None = Field(
-        None, ge=0, description="A rank's budget for the prefix cache; 0 is off. Unset: 1/32 of its device."
+        None,
+        ge=0,
+        description="A rank's prefix cache. Unset: 1/32 of its device; 0 if examples seldom repeat.",
     )
     seed: int = Field(
         0, ge=0, lt=2**32, description="Seed of the split, batches, dropout, graph and rounding."

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from deca_ds.algorithm.schedule import INNER_STEPS, tabulate_rates
+from deca_ds.algorithm.schedule import INNER_STEPS, Schedule, tabulate_rates
+from deca_ds.data.batches import Batches
 from deca_ds.errors import ConfigError
 from deca_ds.optimizer import DECA
 from deca_ds.training import zero_config
@@ -71,6 +72,11 @@ def run_length(run: RunConfig, blocks: int, inner_steps: int | None, steps_per_p
     else:
         steps = max(math.ceil(PASSES * steps_per_pass), blocks * _SHORTEST_VISIT)
     return min(steps, run.max_steps or steps)
+
+
+def repeats_in_a_round(schedule: Schedule, batches: Batches) -> bool:
+    """Whether the prefix cache, which every round empties, can hit often enough to pay for its memory."""
+    return batches.passes(schedule.blocks * schedule.at(0).length) > 0.25
 
 
 def schedule_rate(config: TrainConfig, optimizer: DECA, steps: int) -> None:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from deca_ds.algorithm.blocks import find_layers
 from deca_ds.data.batches import Step
 from deca_ds.errors import ConfigError, DecaError
-from deca_ds.fast import fast_step
+from deca_ds.fast import FastStep, fast_step
 from deca_ds.optimizer import DECA
 from deca_ds.training import zero_config
 from deca_ds.training.config import TrainConfig
@@ -24,6 +24,7 @@ class Engine(ABC):
     #: What to call for a forward pass.
     forward: nn.Module
     optimizer: DECA
+    fast: FastStep
     #: DeepSpeed's, under float16.
     _scaler: Any = None
 
@@ -59,7 +60,7 @@ class TorchEngine(Engine):
         self, model: PreTrainedModel, settings: dict[str, Any], world: World, cache_bytes: int | None
     ) -> None:
         self.model = self.forward = model
-        fast_step(model, cache_bytes)
+        self.fast = fast_step(model, cache_bytes)
         self.optimizer = DECA(model, world=world, **settings)
 
     @classmethod
@@ -99,7 +100,7 @@ class ZeroEngine(Engine):
             partitioning = HfDeepSpeedConfig(zero)
             self.model = load_model(config.run)
             del partitioning
-        fast_step(self.model, config.run.cache_bytes)
+        self.fast = fast_step(self.model, config.run.cache_bytes)
         self._engine, *_ = deepspeed.initialize(
             model=self.model, model_parameters=self.model.parameters(), config=zero
         )

@@ -17,6 +17,7 @@ from deca_ds.checkpoint.resuming import fingerprint, newest_common
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
+from deca_ds.fast import fast_step
 from deca_ds.gossip.agreement import digest, require_same
 from deca_ds.training import defaults, display
 from deca_ds.training.client_data import from_clients, load_data
@@ -91,7 +92,7 @@ class Job:
             progress.eval_before = self._evaluate().overall
             if run.save_every != 0:
                 # Holds no weights yet. It tells a kill before the first real save from a folder that is lost.
-                saver.save(asdict(progress))
+                saver.save(asdict(progress), {})
 
         journal = Journal(self.optimizer, output, progress.totals)
         interrupts.listening = True
@@ -119,9 +120,12 @@ class Job:
             optimizer.fit(progress.steps)
         with world.together():
             defaults.schedule_rate(self.config, optimizer, progress.steps)
+        if run.cache_bytes is None and not defaults.repeats_in_a_round(optimizer.schedule, self.batches):
+            fast_step(self.engine.model, cache_bytes=0)
         if checkpoint is not None:
             with world.together():
                 checkpoint.restore(optimizer)
+            self.engine.fast.load_cache(checkpoint.cache())
             self.engine.loss_scaling = progress.loss_scaling
             saver.continue_from(checkpoint.folder, checkpoint.names)
         if run.resume:

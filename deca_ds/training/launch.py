@@ -20,12 +20,17 @@ from deca_ds.errors import ConfigError, DecaError
 
 _LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
+#: Keeps a rank that does not recognise its launcher from launching ranks in turn, without end.
+_MARK = "DECA_LAUNCHED"
 
 
 def launch(argv: Sequence[str], ranks: int, *, mpi: bool = False) -> int:
     """Run `deca-ds ARGV` on `ranks` ranks and return the exit code. No process outlives the call."""
+    if _MARK in os.environ:
+        raise ConfigError("mpiexec started this rank without saying which it is; use MPICH's or Open MPI's")
     start = _mpiexec(ranks) if mpi else _deepspeed(ranks)
-    environment = {"OMP_NUM_THREADS": str(threads_for(ranks))} | dict(os.environ)
+    environment = {"OMP_NUM_THREADS": str(threads_for(ranks))} | dict(os.environ) | {_MARK: "1"}
+    environment.pop("SLURM_STEP_NUM_TASKS", None)  # the ranks are not the tasks of the step that this runs in
     starter = psutil.Popen([*start, "deca_ds", *argv], env=environment, preexec_fn=_end_with_parent)
     seen: set[psutil.Process] = set()
     signalled = False

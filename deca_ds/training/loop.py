@@ -58,7 +58,7 @@ def train_steps(
                 loss, stop = news.loss, news.stop and not last
                 if scheduled or stop or (news.save and not last):
                     progress.loss_scaling = engine.loss_scaling
-                    saver.save(asdict(progress))
+                    saver.save(asdict(progress), engine.fast.cache.state_dict())
                 if stop:
                     saver.close()
                     raise DecaError(f"interrupted, and saved at step {step}. Add --resume to continue")

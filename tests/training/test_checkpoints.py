@@ -2,7 +2,13 @@
 
 import errno
 import json
+import os
+import random
 import shutil
+import signal
+import threading
+from contextlib import suppress
+from itertools import count
 
 import pytest
 from hypothesis import given
@@ -146,15 +152,41 @@ def test_a_resume_that_does_not_fit_is_refused_and_harms_nothing(whole, tmp_path
     assert checkpoint(lost, 0, 20).exists()
 
 
-def test_a_run_with_fixed_inner_steps_can_be_lengthened(inputs, tmp_path):
-    run = inputs | {"transport": "local", "preset": "paper", "inner_steps": 4, "save_every": 5}
-    train(
-        1,
-        run | {"output": tmp_path / "once", "max_steps": 20},
-        run | {"output": tmp_path / "twice", "max_steps": 10},
-        run | {"output": tmp_path / "twice", "max_steps": 20, "resume": True},
-    )
-    assert distance(tmp_path / "once", tmp_path / "twice") == 0
+def test_a_lengthened_run_is_bit_exact_while_the_prefix_cache_hits(inputs, tmp_path):
+    run = inputs | {"transport": "local", "layers_per_block": 1, "inner_steps": 12, "lr_schedule": "constant"}
+    run |= {"save_every": 10, "max_steps": 48, "output": tmp_path / "resumed"}
+    train(1, run | {"output": tmp_path / "whole"}, run | {"max_steps": 30}, run | {"resume": True})
+    assert (checkpoint(tmp_path / "resumed", 0, 30) / "rank-0.cache.safetensors").stat().st_size > 10_000
+    assert distance(tmp_path / "whole", tmp_path / "resumed") == 0
+
+
+def _until_killed(run, victim, syncs, delay):
+    """Dies `delay` seconds after its `syncs`-th flush to disk: within a save, or in the steps after one."""
+    from deca_ds.checkpoint import disk
+
+    def sync(path, real=disk.sync, calls=count(1)):  # noqa: B008
+        if next(calls) == syncs:
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        real(path)
+
+    if int(os.environ["RANK"]) == victim:
+        disk.sync = sync
+    command(flags(**run))
+    threading.Event().wait()
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 50))]
+)
+def test_a_run_killed_at_a_random_moment_resumes_to_the_same_bits(whole, tmp_path, seed):
+    chance, run = random.Random(seed), whole | {"output": tmp_path, "transport": "torch"}
+    victim = chance.randrange(2)
+    moment = chance.randint(1, 32 if victim else 40), chance.choice([0, chance.uniform(0, 0.05)])
+    with suppress(EOFError):
+        run_ranks(2, _until_killed, run, victim, *moment, timeout=120)
+    train(2, run | {"resume": True})
+    assert distance(tmp_path, whole["output"]) == 0
+    assert [row["loss"] for row in metrics(tmp_path)] == [row["loss"] for row in metrics(whole["output"])]
 
 
 def _fill_the_disk(run):
