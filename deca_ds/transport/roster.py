@@ -35,6 +35,7 @@ class Roster:
         self.timeout = timeout
         self._hosted = hosted
         self._round = 0
+        self._released = False
         self._closing = Event()
         self._heart = Thread(target=self._beat, name="deca-heartbeat", daemon=True)
         self._heart.start()
@@ -81,6 +82,8 @@ class Roster:
             raise messages.gone(self.peers[:1]) from error
 
     def _exchange(self, text: str, seconds: float) -> dict[int, bytes]:
+        if self._released:
+            raise messages.gone(self.peers[:1])
         self._round += 1
         key = f"gather/{self._round}"
         self.store.append(key, f"{self.rank} {text}\n")
@@ -126,13 +129,24 @@ class Roster:
         with suppress(dist.DistError):
             while True:
                 self.store.add(f"pulse/{self.rank}", 1)
+                if self._hosted and self.store.add("pulse/0", 0) < 0:
+                    # Let go while the store is still there: torch prints a stack trace at a lost connection.
+                    self._released = True
+                    self.store.add("released", 1)
+                    return
                 if self._closing.wait(_BEAT):
                     return
 
     def _leave(self) -> None:
+        if self._released:
+            return
         self.store.add(f"pulse/{self.rank}", _LEFT)
-        if self._hosted and self.rank == 0:
-            # The last reader deletes the key. Nothing else of the store is needed once its host has left.
-            deadline = time.monotonic() + _GRACE
-            while self.store.check([f"gather/{self._round}/read"]) and time.monotonic() < deadline:
-                time.sleep(0.005)
+        self.store.add("released", 1)
+        # The store's host stays until all have let go, and the last reader has deleted the last gather.
+        deadline = time.monotonic() + _GRACE
+        while self._hosted and self.rank == 0 and time.monotonic() < deadline:
+            if self.store.add("released", 0) >= len(self.peers) and not self.store.check(
+                [f"gather/{self._round}"]
+            ):
+                return
+            time.sleep(0.005)

@@ -35,7 +35,8 @@ RECIPES = {
     "mpirun": ["launch/mpirun.sh node0:1,node1:1 2"],
     "deepspeed_mpich": ["launch/deepspeed_mpich.sh {folder}/hostfile"],
     "slurm": [SBATCH],
-    "slurm_mpi": [f"env SLURM_MPI_TYPE=pmi2 {SBATCH} --transport mpi"],
+    # Slurm 22.05 garbles MPICH's address once it lists several interfaces and passes 1,024 bytes.
+    "slurm_mpi": [f"env SLURM_MPI_TYPE=pmi2 UCX_NET_DEVICES=eth0 {SBATCH} --transport mpi"],
     "torchrun": [f"launch/torchrun.sh node0 2 {node} 1" for node in range(2)],
 }
 

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -209,11 +210,16 @@ def _host_exits_first():
         os._exit(0)
     lines = roster.Roster._lines
     roster.Roster._lines = lambda *args: time.sleep(1) or lines(*args)
-    return world.gather(None)[Peer(0, 0)]
+    with tempfile.TemporaryFile() as stderr:
+        os.dup2(stderr.fileno(), 2)
+        answer = world.gather(None)[Peer(0, 0)]
+        time.sleep(1.5)
+        world.close()
+        return answer, os.fstat(2).st_size
 
 
-def test_the_stores_host_stays_until_a_slow_rank_has_read_the_last_gather():
-    assert run_ranks(2, _host_exits_first) == [0, "last word"]
+def test_the_stores_host_stays_until_a_slow_rank_has_read_the_last_gather_and_goes_quietly():
+    assert run_ranks(2, _host_exits_first) == [0, ("last word", 0)]
 
 
 LISTENERS = """
