@@ -160,6 +160,7 @@ class Trials:
         model = self._model()
         shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         blocks = plan_blocks(model, shapes, layers_per_block=LAYERS_PER_BLOCK)
+        visit = max(1, self.steps // len(blocks))
         config = self._config(3, deca=False) | {"zero_allow_untested_optimizer": True}
         detected = HfDeepSpeedConfig(config)  # while this lives, BAdam sees ZeRO-3; also when it is imported
         from badam import BlockOptimizer
@@ -168,7 +169,7 @@ class Trials:
             base_optimizer=torch.optim.AdamW(model.parameters(), LR, fused=True),
             named_parameters_list=list(model.named_parameters()),
             block_prefix_list=[list(block.names) for block in blocks],
-            switch_block_every=max(1, self.steps // len(blocks)),
+            switch_block_every=2 * self.steps,
             switch_mode="ascending",
             verbose=0,
         )
@@ -176,7 +177,15 @@ class Trials:
             model=model, optimizer=optimizer, config=config
         )
         del detected
-        return self._loop(engine, engine.backward, engine.step)
+
+        def step() -> None:
+            engine.step()
+            # BAdam 1.4 fails under this DeepSpeed if it switches within the step, or if this cache outlives a switch.
+            if engine.global_steps % visit == 0 and engine.global_steps < self.steps:
+                optimizer.switch_trainable_params()
+                engine.optimizer._params_with_grad_partition = None
+
+        return self._loop(engine, engine.backward, step)
 
     def all(self) -> Iterator[tuple[str, Callable[[], float]]]:
         sharded = self.world.shards > 1
