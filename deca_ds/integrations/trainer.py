@@ -163,7 +163,7 @@ def _configure(deepspeed_init: Hook, trainer: Any, num_training_steps: int, infe
     optimizer, scheduler = deepspeed_init(trainer, num_training_steps)
     names = {parameter: name for name, parameter in trainer.model.named_parameters()}
     decayed = set(trainer.get_decay_parameter_names(trainer.model))
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in optimizer.params if names[p] in decayed]},
         {"params": [p for p in optimizer.params if names[p] not in decayed], "weight_decay": 0.0},
     ]
