@@ -29,6 +29,8 @@ def evaluate(model: nn.Module, examples: Examples, world: World) -> Scores:
 
     The loss is the mean over supervised tokens. The predicted label is the most probable whole answer.
     """
+    # By length, since a model that takes the plain step pads each call to its longest example.
+    examples = examples.select(np.argsort(examples.lengths, kind="stable"))
     choices = len(examples.choices.labels) if examples.choices else 1
     calls = sum(1 for _ in _calls(examples))
     counts = [count for peer, count in world.gather(calls).items() if peer.client == world.client]

@@ -32,10 +32,10 @@ def write_topics(path, count, seed, labels=tuple(TOPICS)):
     return path
 
 
-def write_model(path, seed=0, **overrides):
+def write_model(path, seed=0, kind="llama", **overrides):
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     words = ["<eos>", "<unk>", *FILLERS, "food", "sea", "life", "travel"]
     words += [word for topic in TOPICS.values() for word in topic]
@@ -47,7 +47,8 @@ def write_model(path, seed=0, **overrides):
     ).save_pretrained(path)
     sizes = {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 3, "num_attention_heads": 2}
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(words), eos_token_id=0, **sizes | overrides))
+    config = AutoConfig.for_model(kind, vocab_size=len(words), eos_token_id=0, **sizes | overrides)
+    model = AutoModelForCausalLM.from_config(config)
     model.save_pretrained(path)
     # As published models have it, though save_pretrained refuses a temperature without sampling.
     (path / "generation_config.json").write_text('{"eos_token_id": 0, "temperature": 0.7}')

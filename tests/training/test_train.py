@@ -25,6 +25,7 @@ from tests.training.runs import (
 )
 
 ROOT = Path(__file__).parents[2]
+rescore = runpy.run_path(str(ROOT / "benchmarks" / "rescore.py"))["rescore"]
 
 
 def zero_file(folder, stage, **sections):
@@ -44,7 +45,7 @@ def default_run(inputs, tmp_path_factory):
 
 def test_the_saved_model_has_learnt_and_scores_what_the_summary_says(inputs, default_run):
     output, text = default_run
-    again = runpy.run_path(str(ROOT / "benchmarks" / "rescore.py"))["rescore"](output, inputs["eval_data"])
+    again = rescore(output, inputs["eval_data"])
     scores = summary(output)
     assert again["changed"] == again["tensors"]
     assert again["loss"] == pytest.approx(scores["eval"]["loss"], rel=1e-4)
@@ -147,6 +148,37 @@ def test_half_precision_and_deepspeeds_scheduler_train(inputs, tmp_path):
         assert scores["eval"]["loss"] < 0.9 * scores["eval_before"]["loss"]
         assert {tensor.dtype for tensor in weights(tmp_path / dtype).values()} == {getattr(torch, dtype)}
         assert rates[-1] < 0.001 < 0.003 < max(rates) <= 0.004
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["zero", "fsdp2"])
+def test_models_that_are_stored_otherwise_than_they_run_survive_the_export(inputs, tmp_path, sharding):
+    """GPT-2 ties its head, Mixtral fuses its experts when it loads, and Gemma 2 takes the plain step."""
+    kinds = {
+        "gpt2": {},
+        "mixtral": {"num_key_value_heads": 1, "intermediate_size": 16},
+        "gemma2": {"num_key_value_heads": 1, "head_dim": 8},
+    }
+    models = {
+        kind: write_model(tmp_path / "start" / kind, kind=kind, **extra) for kind, extra in kinds.items()
+    }
+    run = inputs | {"clients": 1, "sharding": sharding, "max_steps": 12}
+    train(2, *(run | {"model": model, "output": tmp_path / kind} for kind, model in models.items()))
+    for kind in kinds:
+        again = rescore(tmp_path / kind, inputs["eval_data"])
+        assert again["loss"] == pytest.approx(summary(tmp_path / kind)["eval"]["loss"], rel=1e-4), kind
+        assert again["changed"] == again["tensors"], kind
+
+
+@pytest.mark.slow
+def test_every_shipped_deepspeed_config_trains(inputs, tmp_path):
+    files = sorted((ROOT / "ds_configs").glob("*.json"))
+    run = inputs | {"clients": 1, "max_steps": 4, "inner_steps": 2, "lr": 0.01, "save_every": 3}
+    train(2, *(run | {"deepspeed_config": file, "output": tmp_path / file.stem} for file in files))
+    assert files
+    for file in files:
+        scores = summary(tmp_path / file.stem)
+        assert scores["eval"]["loss"] < scores["eval_before"]["loss"], file
 
 
 def _on_own_host(hosts, settings):
