@@ -25,7 +25,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "inner_steps": 48,
         "layers_per_block": 2,
     },
-    "wan": {"compression": "int4", "closing_compression": "int4", "gossip_every": 24},
+    "wan": {
+        "compression": "int4",
+        "closing_compression": "int4",
+        "gossip_every": 20,
+        "stagger": True,
+        "signal": "none",
+    },
 }
 
 
@@ -111,6 +117,10 @@ class DecaConfig(Settings):
 
     topology: GraphName | OwnGraph = Field("ring", description="Who gossips with whom.")
     gossip_every: Count = Field(1, description="Gossip at every k-th inner step.")
+    stagger: bool = Field(
+        False,
+        description="Gossip another k-th of the elements at every step instead, and mix it in a step late.",
+    )
     compression: Compression = Field("none", description="Coding of gossip messages.")
     closing_average: bool = Field(True, description="Average a block over all clients when its visit ends.")
     closing_compression: Compression = Field("none", description="Coding of the closing average.")
@@ -134,6 +144,8 @@ class DecaConfig(Settings):
                 "compression codes differences from a start that all clients share, which needs "
                 "'closing_average'; turn that on (preset 'paper' turns it off), or drop the compression"
             )
+        if self.stagger and (self.signal != "none" or not self.closing_average):
+            raise ValueError("'stagger' (preset 'wan') needs 'signal' = 'none' and the 'closing_average'")
         return self
 
     @property

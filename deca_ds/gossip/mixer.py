@@ -116,7 +116,8 @@ class Mixer:
                 inbox = {self._peer(j, lane): x.new_empty(size, dtype=dtype) for j in clients}
                 return self.transport.post(stamp._replace(phase=phase), {}, inbox), (lane, place, inbox)
 
-            return _pipeline(ask(lane, place) for lane, place in self._chunks(lanes))
+            # Never ahead into the next lane, which would break the one order of transfers that NCCL needs.
+            return chain.from_iterable(_pipeline(starmap(ask, self._chunks([lane]))) for lane in lanes)
 
         def send(clients: Collection[int], lane: Lane, message: Tensor, phase: int) -> tuple[Pending, None]:
             outbox = {self._peer(j, lane): message for j in clients}

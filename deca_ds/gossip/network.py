@@ -1,7 +1,9 @@
 """One rank's view of the other clients: how they shard, how much they count, and what it sends them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import accumulate, pairwise, starmap
 
+import torch
 from torch import Tensor
 
 from deca_ds.algorithm.pieces import Piece
@@ -22,6 +24,8 @@ EPOCH = 0
 
 def gossips_at(position: Position, config: DecaConfig, clients: int) -> bool:
     """Not before a closing average, which would give the same result without it."""
+    if config.stagger:
+        return clients > 1 and position.inner < position.length - 2
     if position.last and config.closing_average:
         return False
     alone = clients == 1 and config.signal != "paper"
@@ -51,14 +55,56 @@ class Network:
 
     def gossip(self, state: BlockState, position: Position, step: int) -> Tensor:
         """The pull of the neighbours on the master weights, in the state's scratch buffer."""
+        self._exchange(
+            state.master, state.gradient, state.flat.lanes, state.start, state.residual, position, step
+        )
+        return state.gradient
+
+    def stagger(self, state: BlockState, position: Position, step: int) -> Callable[[], Tensor]:
+        """Copy out this step's share of the elements. The job returned gossips it while training goes on,
+        and leaves the pull in `state.late`."""
+        every = self.config.gossip_every
+        combs = [
+            slice(lane.place.start + position.inner % every, lane.place.stop, every)
+            for lane in state.flat.lanes
+        ]
+        sizes = [len(state.master[comb]) for comb in combs]
+        places = starmap(slice, pairwise(accumulate(sizes, initial=0)))
+        lanes = [Lane(lane.holders, place) for lane, place in zip(state.flat.lanes, places, strict=True)]
+
+        def pack(flat: Tensor) -> Tensor:
+            return torch.cat([flat[:0], *(flat[comb] for comb in combs)])
+
+        x = pack(state.master)
+        pull = torch.empty_like(x)
+
+        def job() -> Tensor:
+            start, residual = (None if flat is None else pack(flat) for flat in (state.start, state.residual))
+            self._exchange(x, pull, lanes, start, residual, position, step)
+            for comb, lane in zip(combs, lanes, strict=True):
+                if state.residual is not None and residual is not None:
+                    state.residual[comb] = residual[lane.place]
+                state.late.append((comb, pull[lane.place]))
+            return pull
+
+        return job
+
+    def _exchange(
+        self,
+        x: Tensor,
+        pull: Tensor,
+        lanes: list[Lane],
+        start: Tensor | None,
+        residual: Tensor | None,
+        position: Position,
+        step: int,
+    ) -> None:
         coding = None
         if codec := CODECS[self.config.compression]:
-            assert state.start is not None and state.residual is not None
-            coding = codec, state.start, state.residual
-        turn = gossip_turn(position, self.config)
+            assert start is not None and residual is not None
+            coding = codec, start, residual
         stamp = Stamp(EPOCH, position.block, step, 0)
-        self._mixer.gossip(state.master, state.gradient, state.flat.lanes, stamp, turn, coding)
-        return state.gradient
+        self._mixer.gossip(x, pull, lanes, stamp, gossip_turn(position, self.config), coding)
 
     def average(
         self, values: Tensor, lanes: list[Lane], block: int, step: int, start: Tensor | None = None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from deca_ds.algorithm.schedule import Position, Schedule, tabulate_rates
+from deca_ds.algorithm.schedule import Schedule, tabulate_rates
 from deca_ds.algorithm.update import Rates, adam_step, consensus_step
 from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
@@ -158,6 +158,7 @@ class DECA(torch.optim.Optimizer):
         if not state.has_gradient:
             state.add_gradients()
         divisor = self._health.measure(state.gradient, self.loss_scale, self.config.max_grad_norm)
+        state.apply_late()
         runs, self.lr = list(self._runs(state)), self._lr(0)
         for rates, tensors in runs:
             adam_step(*tensors, rates, taken=state.taken, divisor=divisor, skip=self._health.skipped)
@@ -172,12 +173,16 @@ class DECA(torch.optim.Optimizer):
                 consensus_step(*tensors, rates, taken=state.taken, signal=signal, betas=betas)
 
         if self._network.gossips_at(position):
-            if (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
+            if self.config.stagger:
+                exchange = self._network.stagger(state, position, step)
+                self._pending = self.world.transport.background(lambda: self._health.note_pull(exchange()))
+            elif (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
                 self._pending = self.world.transport.background(gossip)
                 self._hooks.close_gates(state.flat.block.names)
                 return
-            with self._health.waiting():
-                gossip()
+            else:
+                with self._health.waiting():
+                    gossip()
         if position.last:
             with self._health.waiting():
                 self._weights.close(position.block, state, self.steps)
@@ -194,9 +199,10 @@ class DECA(torch.optim.Optimizer):
             self._hooks.open_gates()
             with self._health.waiting():
                 pending.wait()
-            # Possibly from within a forward pass, whose mode must not reach the weights.
-            with torch.inference_mode(False), torch.no_grad():
-                self._weights.store(self._state.flat, self._state.master)
+            if not self.config.stagger:
+                # Possibly from within a forward pass, whose mode must not reach the weights.
+                with torch.inference_mode(False), torch.no_grad():
+                    self._weights.store(self._state.flat, self._state.master)
 
     def check_weights(self) -> None:
         """Make sure that all clients start from the same weights. The first step does so otherwise."""

@@ -69,6 +69,8 @@ def restore(saved: Mapping[str, Any], state: BlockState) -> None:
     state.taken.fill_(saved["deca"]["taken"])
     for kind, values in state.lasting().items():
         state.flat.restore(kind, values, saved["slices"])
+    if any(key.startswith("late/") for key in saved["slices"]):
+        state.late = [(slice(None), state.flat.restore("late", state.flat.zeros(), saved["slices"]))]
 
 
 def _plan(blocks: Sequence[Block]) -> dict[str, Any]:

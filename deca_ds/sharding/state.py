@@ -105,6 +105,8 @@ class BlockState:
         self.start = flat.load_compact() if keep_start else None
         #: What compressed messages have left unsaid so far (error feedback).
         self.residual = flat.zeros() if keep_residual else None
+        #: A staggered pull that has arrived and waits for the next step, with the elements that it is for.
+        self.late: list[tuple[slice, Tensor]] = []
 
     def add_gradients(self) -> None:
         """Move the model's gradients into the flat one."""
@@ -122,6 +124,11 @@ class BlockState:
                 self.gradient[segment.place] = 0
         self.has_gradient = True
 
+    def apply_late(self) -> None:
+        while self.late:
+            elements, pull = self.late.pop()
+            self.master[elements] += pull
+
     def adopt_weights(self) -> None:
         """Take over weights that were loaded into the model, keeping the extra precision of the others."""
         for piece in self.flat.block.pieces:
@@ -132,4 +139,9 @@ class BlockState:
     def lasting(self) -> dict[str, Tensor]:
         """The buffers that a checkpoint must hold."""
         kinds = ("master", "exp_avg", "exp_avg_sq", "start", "residual")
-        return {kind: getattr(self, kind) for kind in kinds if getattr(self, kind) is not None}
+        buffers = {kind: getattr(self, kind) for kind in kinds if getattr(self, kind) is not None}
+        if self.late:
+            buffers["late"] = self.flat.zeros()
+            for elements, pull in self.late:
+                buffers["late"][elements] = pull
+        return buffers

@@ -194,3 +194,27 @@ def test_bytes_and_memory_of_a_client_stay_flat_from_4_to_64_clients():
     # Its own copy of the active layer and four buffers: the other fifteen layers are stored once.
     assert few_held == pytest.approx(5 * 4 * 64 * 64, rel=0.02)
     assert many_held == pytest.approx(few_held, rel=0.02)
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_staggered_gossip_mixes_each_comb_of_elements_in_one_step_late(compression):
+    slopes = torch.randn(4, 1, 301, generator=torch.Generator().manual_seed(0)).sign()
+
+    def run(model, world):
+        settings = {"preset": "wan", "gossip_every": 3, "compression": compression}
+        optimizer = deca_ds.DECA(model, world=world, lr=0.01, **settings)
+        for _ in range(8):
+            (model.weight * slopes[world.client]).sum().backward()
+            optimizer.step()
+        optimizer.settle()
+        return model.weight.detach().clone()
+
+    model = nn.Linear(301, 1, bias=False)
+    x, pull = model.weight.detach().repeat(4, 1), 0
+    for step in range(8):
+        # Under a constant gradient, each of Adam's steps is lr.
+        x = x + pull - 0.01 * slopes[:, 0]
+        pull = (torch.tensor(reference.ring(4)) @ x - x) * (torch.arange(301) % 3 == step % 3)
+    found = torch.cat(deca_ds.simulate(model, 4, run))
+    assert (found - x).abs().max() < {"none": 1e-6, "int8": 1e-3}[compression]
+    assert (found.mean(0) - x.mean(0)).abs().max() < 1e-6
