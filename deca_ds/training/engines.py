@@ -40,11 +40,18 @@ class Engine(ABC):
 
     def step(self, batch: Step) -> Tensor:
         """Train on the client's batch. Returns this rank's part of the mean loss per supervised token."""
-        losses = []
+        losses, world = [], self.optimizer.world
         for micro_batch in batch.micro_batches:
-            loss = self.forward(**micro_batch, num_items_in_batch=batch.supervised).loss
-            # The parts add up to the client's loss, but gradients are averaged over its ranks.
-            self._backward(loss * self.optimizer.world.shards, last=micro_batch is batch.micro_batches[-1])
+            try:
+                loss = self.forward(**micro_batch, num_items_in_batch=batch.supervised).loss
+                # The parts add up to the client's loss, but gradients are averaged over its ranks.
+                self._backward(loss * world.shards, last=micro_batch is batch.micro_batches[-1])
+            except torch.OutOfMemoryError:
+                raise DecaError(
+                    f"client {world.client} ran out of memory on {micro_batch['input_ids'].numel():,} tokens. Add "
+                    "--activation-checkpointing, or trade --batch-size for --gradient-accumulation-steps; "
+                    "`deca-ds plan` with the same flags shows what fits, and --resume keeps what was saved"
+                ) from None
             losses.append(loss.detach().float())
         return torch.stack(losses).sum()
 

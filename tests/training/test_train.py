@@ -219,6 +219,21 @@ def test_lengths_presets_and_frozen_embeddings(inputs, tmp_path):
     assert short.index("reach only 2 of 4 blocks") < short.index("step 1/4")
 
 
+def _without_memory(settings):
+    def exhausted(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    torch.Tensor.backward = exhausted
+    return command(flags(**settings))
+
+
+def test_running_out_of_memory_names_the_remedies(inputs, tmp_path):
+    (outcome,) = run_ranks(1, _without_memory, inputs | {"output": tmp_path, "transport": "local"})
+    assert (
+        outcome.code == 1 and "--activation-checkpointing" in outcome.text and "Traceback" not in outcome.text
+    )
+
+
 def test_bad_inputs_stop_every_rank_with_the_cause(inputs, tmp_path):
     run = inputs | {"output": tmp_path / "out"}
     bare = write_model(tmp_path / "bare")
