@@ -73,7 +73,7 @@ class RunConfig(Settings):
     batch_size: Count = Field(8, description="Examples in a micro-batch, per rank.")
     gradient_accumulation_steps: Count = Field(1, description="Micro-batches in a step.")
     lr: float | None = Field(
-        None, ge=0, description="Peak learning rate. Unset: 0.08 / hidden size; 5e-5 under `paper`."
+        None, ge=0, description="Peak learning rate. Unset: 0.0025 / sqrt(hidden size); 5e-5 under `paper`."
     )
     lr_schedule: Literal["linear", "cosine", "constant"] | None = Field(
         None, description="Decay after a short warm-up, or neither. Unset: linear; constant under `paper`."

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_the_command_learns_and_resumes(tmp_path, settings):
     data = write_topics(tmp_path / "data.csv", 200, seed=0)
     run = {"model": write_model(tmp_path / "start"), "data": data, "output": tmp_path / "out", "clients": 2}
-    run |= settings | {"save_every": 25, "resume": True}
+    run |= settings | {"lr": 0.0025, "save_every": 25, "resume": True}
     for steps in (60, 90):
         subprocess.run(["deca-ds", *flags(**run, max_steps=steps)], check=True, timeout=280)
     scores = summary(run["output"])

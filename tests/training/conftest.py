@@ -12,4 +12,5 @@ def inputs(tmp_path_factory):
         "data": write_topics(folder / "train.csv", 96, seed=0),
         "eval_data": write_topics(folder / "test.csv", 25, seed=1),
         "clients": 2,
+        "lr": 0.0025,  # these weights are random, where the default suits pretrained ones
     }

@@ -208,7 +208,7 @@ def test_lengths_presets_and_frozen_embeddings(inputs, tmp_path):
     *_, short = train(
         1,
         run | {"output": tmp_path / "fitted", "freeze_embeddings": True},
-        run | {"output": tmp_path / "paper", "preset": "paper", "rounds": 2, "inner_steps": 3},
+        run | {"output": tmp_path / "paper", "preset": "paper", "lr": None, "rounds": 2, "inner_steps": 3},
         run | {"output": tmp_path / "short", "max_steps": 4, "inner_steps": 3},
     )
     start = dict(AutoModelForCausalLM.from_pretrained(inputs["model"]).named_parameters())
