@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from deca_ds.planning.advice import Change, Remedy
-from deca_ds.planning.memory import CACHE, RUNTIME
+from deca_ds.planning.moments import CACHE, RUNTIME
 from deca_ds.planning.plan import Group, Plan
 from deca_ds.planning.workload import RealData
 

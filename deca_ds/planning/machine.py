@@ -12,8 +12,10 @@ from deca_ds.world import devices
 
 #: Of a GPU, what torch does not count as allocated: the CUDA context, NCCL's buffers and the allocator's gaps.
 GPU_RESERVE = 10**9
-#: What a rank on a CPU holds beyond the libraries that planning imports too: DeepSpeed, gloo and oneDNN.
+#: What a rank on a CPU holds beyond the libraries that planning imports too: DeepSpeed and gloo.
 _RANK_LIBRARIES = 130 * 10**6
+#: And what each client's threads take once they compute: oneDNN's kernels and scratch space, and heaps of their own.
+_CLIENT_THREADS = 80 * 10**6
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Machine:
     @property
     def kind(self) -> str:
         return "cuda" if self.gpu_memory else "cpu"
+
+    @property
+    def per_client(self) -> int:
+        """What each client of a process adds to `runtime`."""
+        return 0 if self.gpu_memory else _CLIENT_THREADS
 
     def memory(self, sharers: int = 1, host: bool = False) -> int:
         """A GPU's, or a share of the host's."""

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from deca_ds.algorithm.blocks import Block
 from deca_ds.algorithm.schedule import Schedule
@@ -16,22 +15,30 @@ from deca_ds.gossip.mixer import chunk_size
 from deca_ds.planning.activations import Activations
 from deca_ds.planning.anatomy import Anatomy
 from deca_ds.planning.machine import Machine
+from deca_ds.planning.moments import (
+    ACTIVATIONS,
+    CACHE,
+    CHECKPOINT,
+    GATHERED,
+    GOSSIP,
+    GRADIENT,
+    LARGE,
+    LOGITS,
+    PARTS,
+    RUNTIME,
+    STATE,
+    WEIGHTS,
+    Moment,
+    Stage,
+    with_heap,
+)
 from deca_ds.planning.ranks import Gathered, Ranks
 from deca_ds.planning.traffic import payload
 from deca_ds.planning.workload import Load
 from deca_ds.sharding.room import STATE_BYTES
 from deca_ds.training.config import RunConfig
 
-WEIGHTS, GATHERED, STATE, GRADIENT = "weights", "gathered weights", "block state", "gradient"
-GOSSIP, ACTIVATIONS, LOGITS, CACHE = "gossip buffers", "activations", "logits", "prefix cache"
-CHECKPOINT, FREED, RUNTIME = "checkpoint copy", "freed but kept", "runtime"
-PARTS = (WEIGHTS, GATHERED, STATE, GRADIENT, GOSSIP, ACTIVATIONS, LOGITS, CACHE, CHECKPOINT, FREED, RUNTIME)
 _MOST_SAVES = 10_000
-
-
-class Moment(NamedTuple):
-    when: str
-    parts: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -47,15 +54,19 @@ class Footprint:
     load: Load
 
     @cached_property
-    def moments(self) -> list[Moment]:
-        """With tensors only."""
-        return [*self._outside_steps(), *(m for index in self.load.shares for m in self._in_step(index))]
+    def stages(self) -> list[Stage]:
+        """In the order of the run, which needs no third round to show all that the first leaves behind."""
+        last = self.schedule.at((self.schedule.total_steps or 1) - 1)
+        blocks = [Stage(list(self._in_step(i)), self._small(self.blocks[i])) for i in self.load.shares]
+        scoring, *saving = (Stage([moment], self._small(None)) for moment in self._outside_steps())
+        return [scoring, *blocks * min(2, last.round + 1), *saving, scoring]
 
     @cached_property
     def peak(self) -> Moment:
-        moments = self.moments if self._on_gpu else _with_heap(self.moments)
+        tensors = (moment for stage in self.stages for moment in stage.moments)
+        moments = tensors if self._on_gpu else with_heap(self.stages)
         when, parts = max(moments, key=lambda moment: moment.parts.total())
-        parts = parts + Counter({RUNTIME: self.machine.runtime})
+        parts = parts + Counter({RUNTIME: self.machine.runtime + self._threads * self.machine.per_client})
         return Moment(when, Counter({name: int(parts[name]) for name in PARTS}))
 
     @property
@@ -63,7 +74,9 @@ class Footprint:
         """On a CPU, what a checkpoint adds if the clock makes it fall at the peak."""
         if self._on_gpu or self.run.save_every is not None:
             return 0
-        return self._threads * max(self._checkpoint(index, visits=2) for index in self.load.shares)
+        return self._threads * (
+            max(self._checkpoint(index, 2) for index in self.load.shares) + self._cache(1)
+        )
 
     @property
     def host(self) -> int:
@@ -114,7 +127,7 @@ class Footprint:
         if not (self._on_gpu and self.ranks.offloads_state):
             lasting[STATE] = self._state(block)
         if not self._on_gpu and index in self._saved_in:
-            lasting[CHECKPOINT] = self._checkpoint(index, self._saved_in[index])
+            lasting[CHECKPOINT] = self._checkpoint(index, self._saved_in[index]) + lasting[CACHE]
         if self._threads > 1:
             # A simulated client has its own copy of whatever it does not share with the others.
             lasting[WEIGHTS] = (
@@ -162,6 +175,21 @@ class Footprint:
         if not self._on_gpu and self.ranks.sharding != "whole" and self.ranks.count > 1:
             yield Moment("as the model is saved", self._resident(Counter({GATHERED: self._whole_weights})))
 
+    def _small(self, block: Block | None) -> dict[str, int]:
+        anatomy, traced = self.anatomy, self._traced
+
+        def of_weights(names: Collection[str]) -> int:
+            return sum(size for name in names if (size := anatomy.sizes[name] * anatomy.itemsize) < LARGE)
+
+        small = {GATHERED: of_weights(anatomy.shapes)}
+        if block and 4 * block.size >= LARGE:
+            small[GRADIENT] = of_weights(block.names) * self._threads
+        if block and 4 * self.ranks.share(block) >= LARGE:
+            small |= {STATE: 0, CHECKPOINT: 0}
+        if traced.boundary >= LARGE:
+            small[ACTIVATIONS] = 0
+        return small if traced.fast else small | {LOGITS: 0}
+
     def _gathered(self, names: Collection[str]) -> Gathered:
         return Gathered(*(size * self.anatomy.itemsize for size in self.ranks.gathered(self.anatomy, names)))
 
@@ -190,8 +218,17 @@ class Footprint:
     def _gossip(self, block: Block) -> int:
         """Two posts are in flight, each with a chunk from every neighbour. Coding works on two more in fp32."""
         share, compression = self.ranks.share(block), self.optimizer.compression
+        packed = 0
+        if self.optimizer.stagger:
+            # A step's elements are copied out with their start and residual, and get a pull of their own.
+            share //= self.optimizer.gossip_every
+            packed = 16 * share
         flying = min(share, 2 * chunk_size(self.topology))
-        return self.topology.max_degree * payload(flying, compression) + 8 * flying * (compression != "none")
+        return (
+            packed
+            + self.topology.max_degree * payload(flying, compression)
+            + 8 * flying * (compression != "none")
+        )
 
     def _logits(self, rows: int) -> int:
         count, itemsize = rows * self.anatomy.vocabulary, self.anatomy.itemsize
@@ -203,16 +240,6 @@ class Footprint:
         """It fills only once a layer is frozen below the block."""
         if not self._traced.fast or not lowest:
             return 0
-        wanted = self.load.distinct_tokens * self._traced.boundary // self._traced.rows
+        wanted = self.load.cached_tokens * self._traced.boundary // self._traced.rows
         budget = self.run.cache_bytes
         return min(wanted, self.machine.memory() // DEFAULT_SHARE if budget is None else budget)
-
-
-def _with_heap(moments: list[Moment]) -> list[Moment]:
-    """A process keeps the memory of the small tensors that it frees, and cannot use it for large ones."""
-
-    def small(parts: Counter[str]) -> int:
-        return parts[ACTIVATIONS] + parts[GOSSIP] + parts[CACHE]
-
-    heap = max(small(parts) for _, parts in moments)
-    return [Moment(when, parts + Counter({FREED: heap - small(parts)})) for when, parts in moments]

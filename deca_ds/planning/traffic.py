@@ -47,16 +47,16 @@ def count_traffic(
 ) -> Traffic:
     clients, chunk, steps = range(topology.clients), chunk_size(topology), schedule.total_steps or 0
 
-    @cache
-    def once(block: int, compression: Compression) -> int:
-        """The block, from all ranks of one client to those of another."""
-        alike = tuple(piece._replace(name="") for piece in blocks[block].pieces)
-        sizes = (
-            min(chunk, lane - start)
-            for lane in _lanes(alike, frozenset(layouts))
-            for start in range(0, lane, chunk)
+    # Without their names, the blocks of like layers are the same, and are arranged once.
+    lanes = [_lanes(tuple(piece._replace(name="") for piece in b.pieces), frozenset(layouts)) for b in blocks]
+    stride = config.gossip_every if config.stagger else 1
+
+    def once(block: int, compression: Compression, first: int = 0, stride: int = 1) -> int:
+        """Elements `first::stride` of each lane of the block, from one client to another."""
+        counts = (divmod(len(range(first, lane, stride)), chunk) for lane in lanes[block])
+        return sum(
+            whole * _message(chunk, compression) + _message(rest, compression) for whole, rest in counts
         )
-        return sum(HEADER_BYTES + payload(size, compression) for size in sizes)
 
     by_turn: Counter[int] = Counter()
     averaged = 0
@@ -64,7 +64,9 @@ def count_traffic(
         for position in (first._replace(inner=inner) for inner in range(taken)):
             if gossips_at(position, config, topology.clients):
                 turn = gossip_turn(position, config) % topology.period
-                by_turn[turn] += repeats * once(first.block, config.compression)
+                by_turn[turn] += repeats * once(
+                    first.block, config.compression, position.inner % stride, stride
+                )
         # A visit that the end of the run cuts short is averaged all the same.
         averaged += repeats * once(first.block, config.closing_compression) * config.closing_average
     if not config.closing_average:
@@ -79,6 +81,10 @@ def count_traffic(
         [averaged * (len(topology.children(c)) + (topology.parent(c) is not None)) for c in clients], object
     )
     return Traffic(gossip.sum(), averages.sum(), max(gossip + averages))
+
+
+def _message(count: int, compression: Compression) -> int:
+    return HEADER_BYTES + payload(count, compression) if count else 0
 
 
 def _visits(schedule: Schedule, steps: int, period: int) -> Counter[tuple[Position, int]]:

@@ -13,6 +13,7 @@ from deca_ds.data.labels import all_labels
 from deca_ds.data.partition import hold_out, split
 from deca_ds.data.source import Source
 from deca_ds.training.config import RunConfig, TrainConfig, of_client
+from deca_ds.training.defaults import repeats_in_a_round
 from deca_ds.training.evaluation import CALL_TOKENS
 from deca_ds.training.pretrained import Pretrained
 
@@ -26,8 +27,8 @@ class Load(NamedTuple):
     heaviest: MicroBatch
     #: For each block that the run reaches, its heaviest micro-batch as a share of that one.
     shares: dict[int, float]
-    #: The most tokens of different examples that the rank meets in a round, and the rows of a scoring call.
-    distinct_tokens: int
+    #: The tokens that the prefix cache is offered in a round, and the rows of a scoring call.
+    cached_tokens: int
     evaluated_rows: int
 
 
@@ -74,12 +75,13 @@ class RealData:
             shares = {block: tokens[:, np.equal(active, block)].max() / tokens.max() for block in shares}
 
         drawn = min(steps, schedule.at(0).length * schedule.blocks) * batches(clients[0]).size // shards
-        parts = [self.training[client] for client in clients]
+        cached = (c for c in clients if run.cache_bytes or repeats_in_a_round(schedule, batches(c)))
+        parts = [self.training[client] for client in cached]
         sharers = shards * (run.clients if len(self.evaluation) == 1 else 1)
         return Load(
             max(hands, key=lambda hand: hand["input_ids"].numel()),
             shares,
-            int(max(min(drawn, len(part)) * part.lengths.mean() for part in parts)),
+            int(max(min(drawn, len(part)) * part.lengths.mean() for part in parts) if parts else 0),
             max(_evaluated_rows(of_client(self.evaluation, client), sharers) for client in clients),
         )
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from deca_ds.planning.memory import WEIGHTS
+from deca_ds.planning.moments import WEIGHTS
 from deca_ds.planning.plan import Planner
 from deca_ds.planning.ranks import ZERO3_DEFAULTS
 from deca_ds.training import job
@@ -105,9 +105,10 @@ def test_the_tensors_of_a_step_are_predicted(measured, case):
     settings, peak = measured[case]
     config = resolve(settings)
     (group,) = Planner(config, None, with_data=True).plan(config).groups
-    in_steps = [parts for when, parts in group.footprint.moments if "in block" in when]
+    in_steps = [
+        parts for stage in group.footprint.stages for when, parts in stage.moments if "in block" in when
+    ]
     parts = max(in_steps, key=lambda parts: parts.total())
-    print(case, peak, (parts.total() - parts[WEIGHTS]) / peak, parts)
     assert parts.total() == pytest.approx(parts[WEIGHTS] + peak, rel=0.1), parts
 
 

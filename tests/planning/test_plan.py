@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoConfig
 
 from tests.planning.plans import ROOT, attempt, plan, shown_commands
-from tests.training.runs import command, write_topics
+from tests.training.runs import command, flags, write_topics
 
 EIGHT_B = {"model": ROOT / "benchmarks/configs/llama-3.1-8b", "clients": 8}
 
@@ -18,9 +18,26 @@ def test_the_commands_of_the_manual_run(monkeypatch):
     outcomes = [command(words) for words in shown_commands("planning.md") if words[0] == "plan"]
     assert [code for code, _ in outcomes] == [0, 2, 0, 0], outcomes
     page = (ROOT / "docs/planning.md").read_text()
-    assert outcomes[1].text in page
+    assert outcomes[1].text.partition("Graph")[2] in page
     for _, text in outcomes[2:]:
-        assert re.search(r"total +([\d.]+ GB)", text)[1] in page
+        assert _total(text) in page
+
+
+def _total(text):
+    return f"{float(re.search(r'total +(.+) GB', text)[1]):.1f} GB"
+
+
+@pytest.mark.slow
+def test_the_manuals_table_of_large_models_is_current():
+    page = (ROOT / "docs/planning.md").read_text()
+    rows = re.findall(r"^\| (\d[\d,]*) \| (none|`.*`) \| (.*) \| (.*) \|$", page, re.MULTILINE)
+    assert rows
+    seventy_b = {"model": ROOT / "benchmarks/configs/llama-3.1-70b", "clients": 8, "shards": 8}
+    for length, more, *cells in rows:
+        for cell, model, size in zip(cells, (EIGHT_B, seventy_b), ("24GB", "40GB"), strict=True):
+            words = flags(**model, gpu_memory=size, max_length=length.replace(",", ""))[1:]
+            code, text = command(["plan", *words, *more.removeprefix("none").strip("`").split()])
+            assert cell == _total(text) + ", no" * bool(code)
 
 
 @pytest.mark.parametrize("size", ["16GB", "32GB"])

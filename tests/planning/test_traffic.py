@@ -33,7 +33,7 @@ CODINGS = st.sampled_from(get_args(Compression))
         (
             5,
             [
-                {"shards": [2, 3], "sharding": ["zero", "fsdp2"], "max_steps": 8, "compression": "int4"},
+                {"shards": [2, 3], "sharding": ["zero", "fsdp2"], "max_steps": 12, "preset": "wan"},
                 {"shards": [2, 3], "passes": 0.5, "max_block_size": 5000, "batch_size": 2},
             ],
         ),
@@ -61,7 +61,14 @@ def test_a_run_does_what_its_plan_said(inputs, tmp_path, ranks, cases):
         }
     ),
     coding=st.just({"closing_average": False})
-    | st.fixed_dictionaries({"compression": CODINGS, "closing_compression": CODINGS}),
+    | st.fixed_dictionaries(
+        {
+            "compression": CODINGS,
+            "closing_compression": CODINGS,
+            "stagger": st.booleans(),
+            "signal": st.just("none"),
+        }
+    ),
 )
 def test_bytes_are_exact_on_any_graph_and_schedule(clients, steps, settings, coding):
     def client(model, world):
