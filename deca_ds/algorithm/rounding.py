@@ -15,21 +15,27 @@ def round_randomly(values: Tensor, dtype: torch.dtype, key: str, start: int) -> 
     """
     if dtype.itemsize >= values.itemsize:
         return values
-    rounded = values.to(dtype)
-    for exact, near in tiles(values, rounded):
-        error = exact - near
-        far = torch.nextafter(near, torch.full_like(near, torch.inf).copysign_(error))
-        gap = far.float().sub_(near).abs_()
-        draw = _uniform(key, start, len(exact), values.device)
-        torch.where(draw.mul_(gap) < error.abs_(), far, near, out=near)
+    rounded = torch.empty_like(values, dtype=dtype)
+    for exact, result in tiles(values, rounded):
+        draw = _draw(key, start, len(exact), values.device)
+        if dtype == torch.bfloat16:
+            # bf16 is the upper half of fp32, so the draw carries into it with just the right probability.
+            result.view(torch.int16).copy_(draw.add_(exact.view(torch.int32)).bitwise_right_shift_(16))
+        else:
+            near = exact.to(dtype)
+            error = exact - near
+            far = torch.nextafter(near, torch.full_like(near, torch.inf).copysign_(error))
+            gap = far.float().sub_(near).abs_()
+            torch.where(gap.mul_(draw) < error.abs_().mul_(2**16), far, near, out=result)
         start += len(exact)
     return rounded
 
 
-def _uniform(key: str, start: int, count: int, device: torch.device) -> Tensor:
-    """A counter-based generator: MurmurHash3's finalizer, in wrapping int32 arithmetic."""
-    bits = (torch.arange(start, start + count, device=device) * 0x9E3779B1 + zlib.crc32(key.encode())).int()
+def _draw(key: str, start: int, count: int, device: torch.device) -> Tensor:
+    """16 random bits for each index: MurmurHash3's finalizer, in wrapping int32 arithmetic."""
+    first = (start + zlib.crc32(key.encode())) % 2**32 - 2**31
+    bits = torch.arange(count, dtype=torch.int32, device=device).add_(first)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits ^= (bits >> shift) & ((1 << 32 - shift) - 1)
+        bits ^= (bits >> shift).bitwise_and_((1 << 32 - shift) - 1)
         bits *= factor - 2**32
-    return ((bits >> 8) & 0xFFFFFF).float().mul_(2**-24)
+    return bits.bitwise_right_shift_(16).bitwise_and_(0xFFFF)
