@@ -14,7 +14,9 @@ import deepspeed
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+from deepspeed.utils import set_z3_leaf_module
 
+from deca_ds.algorithm.blocks import find_layers
 from deca_ds.errors import CheckpointError, ConfigError, DecaError
 from deca_ds.integrations.deepspeed_optimizer import DecaZeroOptimizer
 from deca_ds.integrations.deepspeed_options import names_deca, optimizer_settings, refuse_unhonoured
@@ -85,8 +87,7 @@ class DecaEngine(DeepSpeedEngine):
                     "DECA cannot honour DeepSpeed's expert parallelism; use the model's own experts"
                 )
             settings = optimizer_settings(self.config, self.gradient_clipping())
-        # Without an optimizer, stage 3 gives just the partitioning of parameters.
-        partitioner = self._configure_zero_optimizer(None) if stage == 3 else None
+        partitioner = self._partition() if stage == 3 else None
         shards = Zero3(self.module, world.shard, world.shards, partitioner) if partitioner else None
         deca = DECA(
             self.module, model_parameters, shards=shards, offload=self.zero_use_cpu_optimizer(), **settings
@@ -99,6 +100,14 @@ class DecaEngine(DeepSpeedEngine):
         self.basic_optimizer = deca
         self.optimizer = DecaZeroOptimizer(deca, stage, scaler, partitioner)
         self.enable_backward_allreduce = False
+
+    def _partition(self) -> Any:
+        for layer in map(self.module.get_submodule, find_layers(self.module)):
+            # One gather for each layer, not for each matrix, and the same on all ranks whichever experts run.
+            if not isinstance(layer, torch.nn.ModuleDict):
+                set_z3_leaf_module(layer, True)
+        # Without an optimizer, stage 3 gives just the partitioning of parameters.
+        return self._configure_zero_optimizer(None)
 
     def _configure_lr_scheduler(self) -> None:
         super()._configure_lr_scheduler()
