@@ -89,7 +89,7 @@ def _mpiexec(ranks: int) -> list[str]:
             if found := shutil.which(name, path=folders):
                 return [found, "-n", str(ranks), sys.executable, "-u", "-m"]
     raise ConfigError(
-        "transport 'mpi' needs mpiexec: load your cluster's MPI module, or type `pip install 'deca-ds[mpich]'`"
+        "transport 'mpi' needs mpiexec: load your cluster's MPI module, or type `pip install mpich`"
     )
 
 

@@ -27,7 +27,7 @@ def load(place: Placement) -> Any:
     except (ImportError, RuntimeError) as error:
         raise ConfigError(
             f"no MPI library can be loaded ({str(error).splitlines()[0]}): load your cluster's MPI module, "
-            "or type `pip install 'deca-ds[mpich]'`"
+            "or type `pip install mpich`"
         ) from None
     return MPI
 

@@ -41,5 +41,5 @@ def test_a_broken_installation_is_described_to_the_end(tmp_path):
         lines["transformers"].startswith("PROBLEM") and "pip install 'transformers" in lines["transformers"]
     )
     assert lines["devices"].startswith("PROBLEM") and "libcudart" in lines["devices"]
-    assert lines["MPI"].startswith("note") and "deca-ds[mpich]" in lines["MPI"]
+    assert lines["MPI"].startswith("note") and "pip install mpich" in lines["MPI"]
     assert "launchers" in lines
