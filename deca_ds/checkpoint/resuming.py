@@ -111,7 +111,7 @@ def newest_common(home: Path, shards: Shards, world: World) -> Checkpoint | None
     """None if no client has trained past its first checkpoint. Collective across all clients."""
     found = world.gather([folder.name for folder in folders(home)])
     names = sorted({name for names in found.values() for name in names}, key=lambda n: (step_of(n), n))
-    reasons = []
+    reasons: list[str] = []
     for name in reversed(names):
         checkpoint, fault = None, None
         try:

@@ -32,7 +32,8 @@ def run(args: Namespace) -> int | None:
     if launched and not threads:
         from deca_ds.training.start import run_rank
 
-        return run_rank(config)
+        run_rank(config)
+        return None
 
     from deca_ds.training.checks import check_inputs
 
@@ -40,4 +41,7 @@ def run(args: Namespace) -> int | None:
 
     from deca_ds.training.start import run_threads, start_ranks
 
-    return run_threads(config) if threads else start_ranks(config, args.argv)
+    if not threads:
+        return start_ranks(config, args.argv)
+    run_threads(config)
+    return None

@@ -38,8 +38,8 @@ class Pass:
         entry joins at that entry's depth.
         """
         hidden = self.model.base_model(via=lambda _: self._body(start, frozen, entries, cache))
-        targets = np.concatenate([example.targets for example in self.examples])
-        targets = upload(targets[targets != IGNORED], self.device)
+        labels = np.concatenate([example.targets for example in self.examples])
+        targets = upload(labels[labels != IGNORED], self.device)
         return self.model.get_output_embeddings()(hidden, via=partial(token_losses, targets=targets))
 
     def _body(
@@ -93,7 +93,7 @@ class Pass:
     def _layer(self, layer: Any, hidden: Tensor, context: Context) -> Tensor:
         if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
             # Never reentrant: that form needs an input with a gradient, which the first active layer lacks.
-            return checkpoint(partial(self.family.layer, layer, context=context), hidden, use_reentrant=False)
+            return checkpoint(lambda x: self.family.layer(layer, x, context), hidden, use_reentrant=False)
         return self.family.layer(layer, hidden, context)
 
     def _embed(self, stream: Stream) -> Tensor:

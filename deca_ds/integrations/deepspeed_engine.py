@@ -217,6 +217,6 @@ class DecaEngine(DeepSpeedEngine):
 
 def _unshare(state_dict: dict[str, torch.Tensor], module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """On a CPU with one rank, gathered weights are views of the partitions, which are about to change."""
-    live = {p.ds_tensor.data_ptr() for p in module.parameters()}  # type: ignore[operator, union-attr]
+    live = {p.ds_tensor.data_ptr() for p in module.parameters()}  # type: ignore[attr-defined]
     copies = {t.data_ptr(): t.clone() for t in state_dict.values() if t.data_ptr() in live}
     return {name: copies.get(tensor.data_ptr(), tensor) for name, tensor in state_dict.items()}

@@ -114,7 +114,7 @@ class Run:
     def by_block(self, running_total: Series) -> Series:
         """How much of the total each of `blocks` added."""
         _, index = np.unique(self.columns["block"], return_inverse=True)
-        return np.bincount(index, np.diff(running_total, prepend=0))
+        return np.bincount(index, np.diff(running_total, prepend=0)).astype(float)
 
     @cached_property
     def blocks(self) -> dict[int, str]:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import psutil
@@ -202,7 +202,7 @@ class Job:
 
 def _continued(saved: dict[str, Any], planned: Progress) -> Progress:
     """A length that was fitted to the batch stays when the batch changes. The user may lengthen the run."""
-    progress = Progress(**saved | {"totals": Totals(**saved["totals"])})
+    progress = replace(Progress(**saved), totals=Totals(**saved["totals"]))
     if progress.length != planned.length:
         if planned.steps < progress.steps:
             raise CheckpointError(

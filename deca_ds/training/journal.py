@@ -66,7 +66,7 @@ class Journal:
         """Write the steps since the last call. What any rank asks for, all are told. Collective."""
         self._optimizer.settle()
         self._counts[-1] = self._counts[-1][0], self._world.transport.sent_bytes
-        mine = {
+        mine: dict[str, Any] = {
             "values": torch.stack(self._values).tolist(),
             "counts": self._counts,
             "live": self._optimizer.metrics(),

@@ -86,7 +86,7 @@ class Roster:
             raise messages.gone(self.peers[:1])
         self._round += 1
         key = f"gather/{self._round}"
-        self.store.append(key, f"{self.rank} {text}\n")
+        self.store.append(key, f"{self.rank} {text}\n")  # type: ignore[attr-defined]
         if self.store.add(f"{key}/written", 1) < len(self.peers):
             self._await(key, seconds)
         lines = self._lines(key)
