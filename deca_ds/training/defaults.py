@@ -27,9 +27,7 @@ _WARM_UP = 0.1
 def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, shards: int) -> TrainConfig:
     run, paper = config.run, config.optimizer.preset == "paper"
     defaults = {
-        "lr": config.optimizer.lr
-        if paper
-        else float(f"{_RATE_TIMES_ROOT_OF_WIDTH / math.sqrt(hidden_size):.1e}"),
+        "lr": config.optimizer.lr if paper else learning_rate(hidden_size),
         "max_grad_norm": 0.0 if paper else 1.0,
         "lr_schedule": None if "scheduler" in config.deepspeed else "constant" if paper else "linear",
         "dtype": dtype_for(hidden_size, native_bfloat16),
@@ -37,6 +35,10 @@ def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, s
     unset = {name: value for name, value in defaults.items() if getattr(run, name) is None}
     batch = zero_config.fit_batch(config.deepspeed, run, shards)
     return replace(config, run=run.model_copy(update=unset | batch))
+
+
+def learning_rate(hidden_size: int) -> float:
+    return float(f"{_RATE_TIMES_ROOT_OF_WIDTH / math.sqrt(hidden_size):.1e}")
 
 
 def dtype_for(hidden_size: int, native_bfloat16: bool) -> Dtype:
