@@ -184,7 +184,9 @@ class Job:
 
     def _evaluate(self) -> Scores:
         with self._timed("evaluation"):
-            return evaluate(self.engine.forward, self.data.evaluation, self.world)
+            scores = evaluate(self.engine.forward, self.data.evaluation, self.world)
+        self.output.monitors.record(self.optimizer.steps, {"eval": scores.overall})
+        return scores
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from deca_ds.checkpoint import disk
 from deca_ds.optimizer import DECA
-from deca_ds.training.output import Output, to_json
+from deca_ds.training.output import Output
 
 _SECONDS_APART = 5.0
 _MOST_STEPS_APART = 100
@@ -81,9 +81,7 @@ class Journal:
         firsts = [rank["live"] for peer, rank in ranks.items() if peer.shard == 0]
         live = {name: [client.get(name) for client in firsts] for name in firsts[0] if name not in rows[-1]}
         rows[-1] |= live | {"seconds": round(self.totals.seconds, 3)}
-        if self._output.writes:
-            with disk.writing(self._output.metrics), self._output.metrics.open("a") as file:
-                file.writelines(f"{to_json(row)}\n" for row in rows)
+        self._output.append(rows)
 
         # A short run gets twenty all the same, so that its loss can be watched.
         most = min((self._optimizer.config.total_steps or 0) // 20, _MOST_STEPS_APART)

@@ -15,6 +15,7 @@ from deca_ds.checkpoint import disk
 from deca_ds.checkpoint.manifest import folders, step_of
 from deca_ds.errors import ConfigError
 from deca_ds.training.config import RunConfig
+from deca_ds.training.monitors import Monitors
 
 if TYPE_CHECKING:
     from deca_ds.world import World
@@ -33,6 +34,7 @@ class Output:
         self.metrics = self.root / "metrics.jsonl"
         self.summary = self.root / SUMMARY
         self.settings = self.root / SETTINGS
+        self.monitors = Monitors(run)
         #: Whether this rank's client is the one that writes the shared results into this folder.
         self.client_writes = False
         #: Whether this rank does.
@@ -40,6 +42,7 @@ class Output:
 
     def check(self) -> None:
         """Refuse a folder that cannot be written, or whose results would be lost unasked. Changes nothing."""
+        self.monitors.check()
         nearest = next(path for path in (self.root, *self.root.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise ConfigError(f"cannot write to {self.root}: {nearest} is not a folder that you may write to")
@@ -72,6 +75,7 @@ class Output:
                 if self.writes:
                     ticket.rmdir()
                     self._lock(held.enter_context((self.root / ".lock").open("w")))
+                    self.monitors.start()
             self.client_writes = world.gather(self.writes)[world.transport.me._replace(shard=0)]
             yield
 
@@ -92,6 +96,14 @@ class Output:
     def write(self, path: Path, content: dict[str, Any]) -> None:
         if self.writes:
             disk.write_text(path, to_json(content, indent=2) + "\n")
+
+    def append(self, rows: list[dict[str, Any]]) -> None:
+        """Add the metrics of some steps."""
+        if self.writes:
+            with disk.writing(self.metrics), self.metrics.open("a") as file:
+                file.writelines(f"{to_json(row)}\n" for row in rows)
+            for row in rows:
+                self.monitors.record(row["step"], row)
 
     def _saved(self) -> list[Path]:
         everyone = checkpoints_of(self.root, "*")

@@ -7,6 +7,7 @@ from typing import Any
 from deca_ds.errors import ConfigError
 from deca_ds.integrations.deepspeed_options import refuse_unhonoured
 from deca_ds.training.config import RunConfig
+from deca_ds.training.monitors import SECTIONS as MONITORS
 
 AUTO = "auto"
 _SETTINGS = {
@@ -20,7 +21,7 @@ _DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
 
 def stated_settings(config: Mapping[str, Any], path: str) -> dict[str, Any]:
     """The run's settings to which the file gives a value other than "auto"."""
-    for name in ("optimizer", "scheduler", "zero_optimization", *_DTYPES):
+    for name in ("optimizer", "scheduler", "zero_optimization", *_DTYPES, *MONITORS):
         section = config.get(name, {})
         if not isinstance(section, dict) or not isinstance(section.get("params", {}), dict):
             raise ConfigError(f"{path}: '{name}' and its 'params' must be JSON objects")
@@ -66,11 +67,9 @@ def fit_batch(config: Mapping[str, Any], run: RunConfig, shards: int) -> dict[st
 def engine_config(
     config: Mapping[str, Any], run: RunConfig, optimizer: Mapping[str, Any], shards: int, hidden: int
 ) -> dict[str, Any]:
-    """The file with the run's settings in place, and without the scheduler, which the run makes."""
-    result = (
-        copy.deepcopy(dict(config)) if config else {"zero_optimization": {"stage": 3 if shards > 1 else 0}}
-    )
-    result.pop("scheduler", None)
+    """The file with the run's settings in place, and without the scheduler and monitors, which the run makes."""
+    result = copy.deepcopy({name: config[name] for name in config if name not in ("scheduler", *MONITORS)})
+    result.setdefault("zero_optimization", {"stage": 3 if shards > 1 else 0})
     result |= {
         "train_micro_batch_size_per_gpu": run.batch_size,
         "gradient_accumulation_steps": run.gradient_accumulation_steps,

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import runpy
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,27 @@ def test_clients_of_any_size_and_sharding_reach_the_unsharded_model(inputs, tmp_
         )
 
 
+def test_tensorboard_gets_the_runs_metrics_once(inputs, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    zero = zero_file(tmp_path, 2, tensorboard={"enabled": True})
+    run = inputs | {"deepspeed_config": zero, "output": tmp_path / "out", "gradient_accumulation_steps": 2}
+    run |= {"sharding": ["fsdp2", "zero"], "overwrite": True}
+    train(2, run | {"max_steps": 3}, run | {"max_steps": 6})
+    board, rows = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload(), metrics(tmp_path / "out")
+
+    def curve(name):
+        return [number for event in board.Scalars(name) for number in (event.step, event.value)]
+
+    for name, value in {
+        "lr": itemgetter("lr"),
+        "client_loss/client-1": lambda r: r["client_loss"][1],
+    }.items():
+        assert curve(name) == pytest.approx([number for row in rows for number in (row["step"], value(row))])
+    scores = summary(tmp_path / "out")
+    assert curve("eval/loss") == pytest.approx([0, scores["eval_before"]["loss"], 6, scores["eval"]["loss"]])
+
+
 def test_half_precision_and_deepspeeds_scheduler_train(inputs, tmp_path):
     params = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
     zero = zero_file(tmp_path, 2, scheduler={"type": "WarmupDecayLR", "params": params})
@@ -247,6 +269,7 @@ def test_bad_inputs_stop_every_rank_with_the_cause(inputs, tmp_path):
         "tokenizer": run | {"model": bare},
         "cannot load the model": run | {"model": cut},
         "not a folder": run | {"output": inputs["data"] / "out"},
+        "pip install comet_ml": run | {"deepspeed_config": zero_file(tmp_path, 1, comet={"enabled": True})},
         "DeepSpeed refuses": run | {"deepspeed_config": zero_file(tmp_path, 7)},
     }
     for message, outcome in zip(cases, attempt(2, *cases.values()), strict=True):
