@@ -6,6 +6,7 @@ from pathlib import Path
 from deca_ds import launcher
 from deca_ds.cli.flags import add_settings, given
 from deca_ds.errors import ConfigError
+from deca_ds.layout import divide
 from deca_ds.training.config import GROUPS
 from deca_ds.training.resolve import resolve
 
@@ -30,6 +31,8 @@ def run(args: Namespace) -> int | None:
     # A step of one task, such as `srun --pty bash`, is an allocation in which to start the ranks.
     launched = place.launcher is not None and (place.launcher, place.size) != ("slurm", 1)
     if launched and not threads:
+        divide(place.size, config.run.clients, config.run.sizes)  # fails before seconds of imports
+
         from deca_ds.training.start import run_rank
 
         run_rank(config)

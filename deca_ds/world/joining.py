@@ -16,6 +16,7 @@ import torch.distributed as dist
 from deca_ds import launcher
 from deca_ds.errors import ConfigError, DisagreementError
 from deca_ds.launcher import Placement
+from deca_ds.layout import divide
 from deca_ds.transport import messages, mpi_library
 from deca_ds.transport.base import Peer, Transport
 from deca_ds.transport.lone import LoneTransport
@@ -23,7 +24,6 @@ from deca_ds.transport.nccl import NcclTransport
 from deca_ds.transport.roster import Roster
 from deca_ds.transport.torch_dist import GlooTransport
 from deca_ds.world import devices, rendezvous
-from deca_ds.world.layout import divide
 from deca_ds.world.view import World
 
 TransportName = Literal["torch", "gloo", "mpi"]

@@ -4,10 +4,10 @@ import pytest
 
 from deca_ds.errors import ConfigError
 from deca_ds.launcher import Placement, discover, meeting_point
+from deca_ds.layout import divide
 from deca_ds.transport.base import Peer
 from deca_ds.world import local_worlds
 from deca_ds.world.devices import nccl_obstacle
-from deca_ds.world.layout import divide
 from deca_ds.world.rendezvous import reachable_addresses
 
 DEEPSPEED = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29500"
