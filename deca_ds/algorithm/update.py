@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -33,6 +34,19 @@ def adam_step(
     )  # fmt: skip
 
 
+def squared_adam_step(m: Tensor, v: Tensor, rates: Rates, taken: Tensor) -> Tensor:
+    """The squared length of the step that Adam has just taken, weight decay aside."""
+    m_scale, v_scale = _corrections(rates, taken)
+    steps = (m_ / v_.sqrt().mul_(v_scale).add_(rates.eps) for m_, v_ in tiles(m, v))
+    return torch.stack([torch.dot(step, step) for step in steps]).sum() * (rates.lr * m_scale).square()
+
+
+def _corrections(rates: Rates, taken: Tensor) -> tuple[Tensor, Tensor]:
+    """Adam's bias corrections after `taken` steps: the factors on m and on sqrt(v)."""
+    m_scale, v_scale = (1 / (1 - beta ** taken.clamp(min=1).double()) for beta in rates.betas)
+    return m_scale.float(), v_scale.sqrt().float()
+
+
 def consensus_step(
     x: Tensor,
     pull: Tensor,
@@ -51,8 +65,7 @@ def consensus_step(
     if signal == "none" or (signal == "gradient" and rates.lr == 0):
         x.add_(pull)
         return
-    m_scale, v_scale = (1 / (1 - beta ** taken.clamp(min=1).double()) for beta in rates.betas)
-    m_scale, v_scale = m_scale.float(), v_scale.sqrt().float()
+    m_scale, v_scale = _corrections(rates, taken)
     for x_, h, m_, v_ in tiles(x, pull, m, v):
         x_.add_(h)  # x+ = x' + pull
         denominator = v_.sqrt().mul_(v_scale).add_(rates.eps)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from deca_ds.algorithm.schedule import Schedule, tabulate_rates
-from deca_ds.algorithm.update import Rates, adam_step, consensus_step
+from deca_ds.algorithm.update import Rates, adam_step, consensus_step, squared_adam_step
 from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
 from deca_ds.gossip.agreement import require_same, require_same_weights
@@ -163,6 +163,8 @@ class DECA(torch.optim.Optimizer):
         for rates, tensors in runs:
             adam_step(*tensors, rates, taken=state.taken, divisor=divisor, skip=self._health.skipped)
         state.taken += 1 - self._health.skipped
+        squares = (squared_adam_step(m, v, rates, state.taken) for rates, (_, _, m, v) in runs)
+        self._health.note_update(position.inner, squares)
         state.has_gradient = False
         self.steps += 1
 
@@ -326,6 +328,6 @@ class DECA(torch.optim.Optimizer):
         return self._health.grad_norm
 
     def metrics(self) -> dict[str, float]:
-        """The last gradient norm, the norm of the neighbours' pull before it, and totals of steps left out and of
-        seconds spent waiting for gossip and closing averages."""
+        """The last gradient norm, the norms of a recent Adam step and of the neighbours' pull, and totals of steps
+        left out and of seconds spent waiting for gossip and closing averages."""
         return self._health.metrics()

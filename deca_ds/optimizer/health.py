@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -16,6 +16,8 @@ log = logging.getLogger("deca_ds")
 
 #: More steps than a loss scale needs to come down from 2^32.
 LONGEST_STREAK = 64
+#: Inner steps between measurements of Adam's step, each of which reads both moments.
+UPDATE_EVERY = 8
 
 
 class Health:
@@ -26,13 +28,14 @@ class Health:
         #: 1 if the last step's gradient was not finite, and so was left out.
         self.skipped = torch.zeros((), device=device)
         self._squared_pull, self._pull, self._streak, self._skips = torch.zeros(4, device=device)
+        self._squared_update, self._update = torch.zeros(2, device=device)
         self._reported = 0
         self._waited = 0.0
 
     def measure(self, gradient: Tensor, loss_scale: float, max_norm: float) -> Tensor:
         """The divisor that undoes the loss scale and clips the client's gradient."""
-        norm, self._pull = self._shards.total(
-            torch.stack([squared_norm(gradient), self._squared_pull])
+        norm, self._pull, self._update = self._shards.total(
+            torch.stack([squared_norm(gradient), self._squared_pull, self._squared_update])
         ).sqrt()
         self.grad_norm = norm / loss_scale
         self.skipped = norm.isfinite().logical_not().float()
@@ -44,6 +47,11 @@ class Health:
     def note_pull(self, pull: Tensor) -> None:
         self._squared_pull = squared_norm(pull)
 
+    def note_update(self, inner: int, squares: Iterable[Tensor]) -> None:
+        """`squares` is lazy, and read only when a measurement is due."""
+        if inner % UPDATE_EVERY == 0:
+            self._squared_update = sum(squares, torch.zeros_like(self._update)) * (1 - self.skipped)
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
         began = time.perf_counter()
@@ -53,6 +61,7 @@ class Health:
     def metrics(self) -> dict[str, float]:
         return {
             "grad_norm": float(self.grad_norm),
+            "update_norm": float(self._update),
             "pull_norm": float(self._pull),
             "skipped": float(self._skips),
             "wait_seconds": self._waited,

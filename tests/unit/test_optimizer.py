@@ -218,3 +218,16 @@ def test_staggered_gossip_mixes_each_comb_of_elements_in_one_step_late(compressi
     found = torch.cat(deca_ds.simulate(model, 4, run))
     assert (found - x).abs().max() < {"none": 1e-6, "int8": 1e-3}[compression]
     assert (found.mean(0) - x.mean(0)).abs().max() < 1e-6
+
+
+def test_update_norm_is_the_length_of_adams_step():
+    def run(model, world):
+        optimizer, weights = deca_ds.DECA(model, world=world, lr=0.01), []
+        for _ in range(10):
+            model(torch.randn(3, 20)).square().sum().backward()
+            optimizer.step()
+            weights.append(model.weight.detach().clone())
+        return optimizer.metrics()["update_norm"], float((weights[8] - weights[7]).norm())
+
+    ((reported, moved),) = deca_ds.simulate(nn.Linear(20, 5, bias=False), 1, run)
+    assert reported == pytest.approx(moved, rel=1e-4)
