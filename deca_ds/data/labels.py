@@ -2,14 +2,18 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import median_high
 
 from deca_ds.data.rows import RowError
 from deca_ds.errors import ConfigError, DataError
 
 MAX_LABELS = 1000
+#: Rows of the median label, from which on a label with a single row looks like a slip.
+_COMMON = 20
 _INTEGER = re.compile(r"-?\d{1,18}")
 # Not 01 or 1E32, which may be codes, and not 1,000.
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,14})(\.\d+|,\d\d?)?([eE][+-]\d\d?)?")
@@ -54,16 +58,25 @@ class LabelSet:
 
     def __init__(self) -> None:
         self._spellings: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
 
     def add(self, label: str) -> None:
-        known = self._spellings.setdefault(label.casefold(), label)
+        self._counts[label] += 1
+        if self._counts[label] > 1:
+            return
+        known = self._spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
         if known != label:
             raise RowError(
-                f"the labels '{label}' and '{known}' differ only in case; spell them alike, "
-                "or give each label a name with --label-names LABEL=NAME ..."
+                f"the labels '{label}' and '{known}' differ only in case, width or a full stop; "
+                "spell them alike, or give each label a name with --label-names LABEL=NAME ..."
             )
         if len(self._spellings) > MAX_LABELS:
             raise RowError(f"more than {MAX_LABELS:,} different labels. For free text, use --answer-column")
+
+    def strays(self) -> list[str]:
+        """Labels with a single row among common ones: a misspelling, say, or a row of totals."""
+        common = self._counts and median_high(self._counts.values()) >= _COMMON
+        return [label for label, count in self._counts.items() if count == 1] if common else []
 
     def sorted(self) -> list[str]:
         labels = sorted(self._spellings.values())

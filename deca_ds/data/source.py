@@ -40,7 +40,7 @@ def check(path: str | os.PathLike[str], config: DataConfig) -> Shape:
     with reading(name):
         reader = _reader(name, config)
         shape, rows, _ = _start(name, reader, config)
-        for _ in _validated(name, reader, shape, islice(rows, FIRST_ROWS)):
+        for _ in _validated(name, reader, shape, islice(rows, FIRST_ROWS), whole=False):
             pass
     return shape
 
@@ -67,7 +67,7 @@ class Source:
                 shape, rows, ignored = _start(name, reader, config)
                 if ignored:
                     log.warning("%s is read as %s; not used: %s", name, shape, ", ".join(ignored))
-                for batch in _batched(_validated(name, reader, shape, rows)):
+                for batch in _batched(_validated(name, reader, shape, rows, whole=True)):
                     yield pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA)
 
         with reading(name):
@@ -130,8 +130,10 @@ def _start(name: str, reader: Reader, config: DataConfig) -> tuple[Shape, Rows, 
     return shape, chain(first, rows), unused(names, shape)
 
 
-def _validated(name: str, reader: Reader, shape: Shape, rows: Rows) -> Iterator[tuple[int, str, str]]:
-    labels = LabelSet()
+def _validated(
+    name: str, reader: Reader, shape: Shape, rows: Rows, whole: bool
+) -> Iterator[tuple[int, str, str]]:
+    labels, last_lines = LabelSet(), {}
     for line, row in rows:
         try:
             text, answer = shape.read(row)
@@ -140,11 +142,15 @@ def _validated(name: str, reader: Reader, shape: Shape, rows: Rows) -> Iterator[
             (text + answer).encode()
             if shape.kind == "labelled":
                 labels.add(answer)
+                last_lines[answer] = line
         except RowError as error:
             raise DataError(f"{name}, {reader.unit} {line}: {error}") from None
         except UnicodeEncodeError:
             raise DataError(f"{name}, {reader.unit} {line}: half of a surrogate pair; remove it") from None
         yield line, text, answer
+    if whole and (strays := labels.strays()):
+        places = ", ".join(f"{label!r} ({reader.unit} {last_lines[label]})" for label in strays)
+        log.warning("%s: these labels have one row each, and count as classes: %.300s", name, places)
 
 
 def _batched(rows: Iterator[tuple[int, str, str]]) -> Iterator[list[tuple[int, str, str]]]:

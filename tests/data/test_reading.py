@@ -110,6 +110,7 @@ def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch, name):
         ("a.csv", CLEAN + '"open,1\nmore,2\n', "line 7: a quoted cell"),
         ("a.csv", CLEAN.encode() + b"caf\xe9,1\n", "line 7: not UTF-8"),
         ("a.csv", "text,label\na,Yes\nb,yes\n", "line 3: .*differ only in case"),
+        ("a.csv", "text,label\na,yes\nb,\uff59es.\n", "line 3: .*width or a full stop"),
         ("a.csv", "text,Text,label\na,b,c\n", "two columns"),
         ("a.csv", "text,lable\na,b\n", "'text', 'lable'.*--label-column"),
         ("a.csv", "text,topic,sentiment\na,b,c\n", "choose with --label-column"),
@@ -159,6 +160,13 @@ def test_settings_name_columns_labels_and_the_prompt(tmp_path):
         ("{poor}\nIt is", "bad"),
         ("{fine}\nIt is", "good"),
     ]
+
+
+def test_a_label_with_one_row_among_common_ones_is_pointed_out(tmp_path, caplog):
+    rows(write(tmp_path, CLEAN))
+    assert not caplog.text
+    assert len(rows(write(tmp_path, "text,label\n" + "a,0\nb,1\n" * 30 + "Total,30\n"))) == 61
+    assert "'30' (line 62)" in caplog.text
 
 
 def test_a_column_that_gives_the_label_away_stays_out_of_the_prompt(tmp_path):
