@@ -35,7 +35,8 @@ def export_checkpoint(run: Path, output: Path, step: int | None) -> int:
     names = [folder.name for folder in folders(homes[0])] if homes else []
     if not (wanted := [name for name in names if step_of(name) and step in (None, step_of(name))]):
         steps = ", ".join(str(step_of(name)) for name in names if step_of(name)) or "none"
-        raise CheckpointError(f"{run} has no such checkpoint. Steps saved: {steps}")
+        finished = f". Its finished model is {run / 'model'}" * (run / "model").is_dir()
+        raise CheckpointError(f"{run} has no such checkpoint. Steps saved: {steps}{finished}")
 
     tokenizer = Pretrained.open(settings["model"]).tokenizer
     shards = find_shards(load_weights(settings["model"], settings["dtype"]), 0, 1)

@@ -5,13 +5,13 @@ from importlib import metadata
 
 import torch
 
-from tests.planning.plans import shown_commands
+from tests.manual import shown_commands
 from tests.ranks import run_ranks
 from tests.training.runs import command
 
 
 def test_a_sound_installation_is_ready():
-    assert ["doctor"] in shown_commands("planning.md")
+    assert ["doctor"] in shown_commands("docs/planning.md")
     ((code, text),) = run_ranks(1, command, ["doctor"])
     assert code == 0, text
     for word in (

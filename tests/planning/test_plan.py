@@ -7,7 +7,8 @@ import shutil
 import pytest
 from transformers import AutoConfig
 
-from tests.planning.plans import ROOT, attempt, plan, shown_commands
+from tests.manual import ROOT, shown_commands
+from tests.planning.plans import attempt, plan
 from tests.training.runs import command, flags, write_topics
 
 EIGHT_B = {"model": ROOT / "benchmarks/configs/llama-3.1-8b", "clients": 8}
@@ -15,7 +16,7 @@ EIGHT_B = {"model": ROOT / "benchmarks/configs/llama-3.1-8b", "clients": 8}
 
 def test_the_commands_of_the_manual_run(monkeypatch):
     monkeypatch.chdir(ROOT)
-    outcomes = [command(words) for words in shown_commands("planning.md") if words[0] == "plan"]
+    outcomes = [command(words) for words in shown_commands("docs/planning.md") if words[0] == "plan"]
     assert [code for code, _ in outcomes] == [0, 2, 0, 0], outcomes
     page = (ROOT / "docs/planning.md").read_text()
     assert outcomes[1].text.partition("Graph")[2] in page

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from deca_ds.report.drawing import MOST_POINTS, thinned
 from deca_ds.report.runs import Run
-from tests.planning.plans import shown_commands
+from tests.manual import shown_commands
 from tests.training.runs import command, metrics, summary, train, write_topics
 
 ODD = "_$\\x$<b>&amp;<script>日本"
@@ -68,7 +68,7 @@ def runs(trained, tmp_path, monkeypatch):
 
 
 def test_the_manuals_pages_show_the_runs_and_need_nothing_else(runs):
-    one, both = (report(*words[1:]) for words in shown_commands("reports.md"))
+    one, both = (report(*words[1:]) for words in shown_commands("docs/reports.md"))
     titles = {"Training loss", "Distance between clients", "Block timeline", "Graph", "Label skew"}
     assert titles | {"Time by phase", "Time by block", "Bytes by block"} <= set(one.within("h3"))
     scores = summary(runs / "demo")

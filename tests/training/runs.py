@@ -45,9 +45,10 @@ def write_model(path, seed=0, kind="llama", **overrides):
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<eos>", unk_token="<unk>", chat_template=template
     ).save_pretrained(path)
-    sizes = {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes = {"vocab_size": len(words), "num_attention_heads": 2}
+    sizes |= {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 3}
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, vocab_size=len(words), eos_token_id=0, **sizes | overrides)
+    config = AutoConfig.for_model(kind, eos_token_id=0, **sizes | overrides)
     model = AutoModelForCausalLM.from_config(config)
     model.save_pretrained(path)
     # As published models have it, though save_pretrained refuses a temperature without sampling.

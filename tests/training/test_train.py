@@ -5,12 +5,12 @@ import json
 import os
 import runpy
 from operator import itemgetter
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.manual import ROOT
 from tests.ranks import run_ranks
 from tests.training.runs import (
     attempt,
@@ -25,7 +25,6 @@ from tests.training.runs import (
     write_topics,
 )
 
-ROOT = Path(__file__).parents[2]
 rescore = runpy.run_path(str(ROOT / "benchmarks" / "rescore.py"))["rescore"]
 
 
