@@ -7,9 +7,8 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from deca_ds.cli import train
-from deca_ds.cli.flags import given
 from deca_ds.errors import ConfigError
-from deca_ds.training.config import GROUPS, read_json
+from deca_ds.training.config import read_json
 from deca_ds.training.resolve import resolve
 
 DOES_NOT_FIT = 2
@@ -34,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     gpu_memory = None if args.gpu_memory is None else _bytes(args.gpu_memory)
-    flags = {name: value for settings, _ in GROUPS.values() for name, value in given(args, settings).items()}
+    flags = train.typed_settings(args)
     stated = {
         name for name, value in ((read_json(args.config) if args.config else {}) | flags).items() if value
     }

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from deca_ds import launcher
 from deca_ds.cli.flags import add_settings, given
@@ -20,9 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         add_settings(parser, settings, title, hidden)
 
 
+def typed_settings(args: Namespace) -> dict[str, Any]:
+    return {name: value for settings, _ in GROUPS.values() for name, value in given(args, settings).items()}
+
+
 def run(args: Namespace) -> int | None:
-    flags = {name: value for settings, _ in GROUPS.values() for name, value in given(args, settings).items()}
-    config, place = resolve(flags, args.config), launcher.discover()
+    config, place = resolve(typed_settings(args), args.config), launcher.discover()
     threads = config.run.transport == "local"
     if threads and place.size > 1:
         raise ConfigError(

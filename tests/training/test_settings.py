@@ -10,10 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deca_ds.cli import flags, main
+from deca_ds.cli import main, train
 from deca_ds.errors import ConfigError
 from deca_ds.training import zero_config
-from deca_ds.training.config import GROUPS
 from deca_ds.training.resolve import resolve
 
 BASE = {"model": "m", "data": "d.csv", "output": "o", "clients": 2}
@@ -22,7 +21,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def typed(line):
     args = main._parse(["--local_rank=3", "train", "--model", "m", "--output", "o", *line.split()])
-    return resolve({k: v for settings, _ in GROUPS.values() for k, v in flags.given(args, settings).items()})
+    return resolve(train.typed_settings(args))
 
 
 def saved(path, content):
