@@ -91,10 +91,10 @@ class DecaConfig(Settings):
     )
     signal: Signal = Field(
         "gradient",
-        description="Consensus signal fed to the moments: in gradient units, as published, or none.",
+        description="Consensus signal: the neighbours' pull in gradient units, as published, or none.",
     )
     consensus_betas: tuple[Beta, Beta] = Field(
-        (0.9, 0.999), description="Share of each moment kept when the consensus signal is mixed in."
+        (0.9, 0.999), description="One minus the consensus signal's weight in each moment."
     )
 
     total_steps: Count | None = Field(None, description="Length of the run, to which the schedule is fitted.")

@@ -78,13 +78,12 @@ def train(
             for i in clients:
                 pull = sum(weights[i][j] * (half[j] - half[i]) for j in clients) * (without != "gossip")
                 mixed = half[i] + pull
-                if paper:
-                    h = (mixed - decayed[i]) * (without != "signal")
-                else:
-                    h = -((half[i] - decayed[i]) / rate + (pull / rate).clamp(-1, 1)) * root[i]
-                if without != "bma_m":
+                h = (mixed - decayed[i]) * (without != "signal")
+                if not paper:
+                    m[i][name][rows] -= (1 - b1) * (pull / rate).clamp(-1, 1) * root[i]
+                if paper and without != "bma_m":
                     m[i][name][rows] = b1 * m[i][name][rows] + (1 - b1) * h
-                if without != "bma_v":
+                if paper and without != "bma_v":
                     v[i][name][rows] = b2 * v[i][name][rows] + (1 - b2) * h * h
                 x[i][name][rows] = mixed
             if not paper and r == inner_steps - 1:

@@ -58,10 +58,7 @@ def consensus_step(
     signal: Signal,
     betas: tuple[float, float],
 ) -> None:
-    """Apply `pull` = sum of w[i][j] * (x'[j] - x'[i]), and feed the whole move to the moments (BMA).
-
-    Adam's share of the move is rebuilt from the moments, so the old x needs no buffer. `pull` is used up.
-    """
+    """Apply `pull` = sum of w[i][j] * (x'[j] - x'[i]), and feed it to the moments (BMA). It is used up."""
     if signal == "none" or (signal == "gradient" and rates.lr == 0):
         x.add_(pull)
         return
@@ -70,11 +67,11 @@ def consensus_step(
         x_.add_(h)  # x+ = x' + pull
         denominator = v_.sqrt().mul_(v_scale).add_(rates.eps)
         if signal == "paper":
-            # h = x+ - x
+            # h = x+ - x, with Adam's share rebuilt from the moments, so that the old x needs no buffer
             h.addcdiv_(m_ * m_scale, denominator, value=-rates.lr)
+            m_.lerp_(h, 1 - betas[0])  # m = b1*m' + (1-b1)*h
+            v_.mul_(betas[1]).addcmul_(h, h, value=1 - betas[1])  # v = b2*v' + (1-b2)*h*h
         else:
-            # h = -(x+ - x) / lr * denominator: the gradient that would have made this move. The pull counts
-            # for at most one step, or a decayed lr and coding noise would inflate v without bound.
-            h.div_(-rates.lr).clamp_(-1, 1).mul_(denominator).addcmul_(m_, m_scale)
-        m_.lerp_(h, 1 - betas[0])  # m = b1*m' + (1-b1)*h
-        v_.mul_(betas[1]).addcmul_(h, h, value=1 - betas[1])  # v = b2*v' + (1-b2)*h*h
+            # h = (x' - x+) / lr * denominator: the gradient that would have made the pull. It counts for
+            # at most one step, or a decayed lr and coding noise would inflate it without bound.
+            m_.addcmul_(h.div_(-rates.lr).clamp_(-1, 1), denominator, value=1 - betas[0])  # m = m' + (1-b1)*h

@@ -81,7 +81,7 @@ class RunConfig(Settings):
     max_grad_norm: float | None = Field(
         None,
         ge=0,
-        description="Clip a client's gradient to this norm; 0 is off. Unset: 1; off under `paper`.",
+        description="Clip a client's gradient to this norm; 0 or unset is off.",
     )
     dtype: Dtype | None = Field(
         None,

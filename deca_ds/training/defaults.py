@@ -28,7 +28,7 @@ def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, s
     run, paper = config.run, config.optimizer.preset == "paper"
     defaults = {
         "lr": config.optimizer.lr if paper else learning_rate(hidden_size),
-        "max_grad_norm": 0.0 if paper else 1.0,
+        "max_grad_norm": 0.0,  # clipping client by client biases the mean gradient on skewed data
         "lr_schedule": None if "scheduler" in config.deepspeed else "constant" if paper else "linear",
         "dtype": dtype_for(hidden_size, native_bfloat16),
     }
