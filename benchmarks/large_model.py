@@ -1,8 +1,9 @@
 """Peak memory of a 1.5B-parameter model (Qwen2-1.5B's shapes, random weights) under ZeRO-3.
 
-deepspeed --num_gpus 2 --master_addr 127.0.0.1 benchmarks/large_model.py
+    MALLOC_MMAP_THRESHOLD_=16777216 deepspeed --num_gpus 2 --master_addr 127.0.0.1 benchmarks/large_model.py
 
-One client of all the launcher's ranks takes two steps on each of the first blocks.
+One client of all the launcher's ranks takes two steps on each of the first blocks. On a CPU the threshold keeps
+gathered layers out of glibc's heap, where each would leave a hole of its size.
 """
 
 import resource
@@ -25,11 +26,11 @@ SHAPES = Qwen2Config(
 CONFIG = {
     "train_micro_batch_size_per_gpu": 1,
     "bf16": {"enabled": True},
-    # Without the limit, DeepSpeed keeps up to a billion gathered elements between forward and backward.
-    "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0},
+    # Without the limits, DeepSpeed prefetches and keeps up to a billion gathered elements.
+    "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0},
     "optimizer": {"type": "DECA", "params": {"inner_steps": 2}},
 }
-BLOCKS, TOKENS = 5, 64
+BLOCKS, TOKENS = 4, 64
 #: bf16 weights and gradients, fp32 master weights and two moments.
 ADAMW_BYTES = 16
 

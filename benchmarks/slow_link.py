@@ -52,7 +52,8 @@ def train(world: Any, preset: str, steps: int, args: argparse.Namespace) -> dict
     seconds = time.perf_counter() - before[0]
     world.gather(None)  # so that the last bytes have left
     _, sent, counted = (after - start for after, start in zip(counters(), before, strict=True))
-    return {"step": seconds / steps, "sent": sent, "counted": counted, "block": optimizer.blocks[0].size}
+    times = {"step": seconds / steps, "waiting": optimizer.metrics()["wait_seconds"] / seconds}
+    return times | {"sent": sent, "counted": counted, "block": optimizer.blocks[0].size}
 
 
 def on_host(args: argparse.Namespace) -> None:
@@ -79,12 +80,12 @@ def on_host(args: argparse.Namespace) -> None:
         end="",
     )
     print(f"{rate / 1e6:.0f} Mbit/s, {args.delay} ms each way\n")
-    print("| run | step, ms | speed | sent, MB | on the interfaces, MB | fewer bytes than `paper` there |")
-    print("|---|---|---|---|---|---|")
+    print("| run | step, ms | speed | waiting | sent, MB | on the interfaces, MB | fewer bytes there |")
+    print("|---" * 7 + "|")
     for name, row in rows.items():
         fewer = f"{rows['`paper`']['counted'] / row['counted']:.0f}x" if row["sent"] else ""
         print(
-            f"| {name} | {row['step'] * 1e3:.0f} | {alone['step'] / row['step']:.0%} "
+            f"| {name} | {row['step'] * 1e3:.0f} | {alone['step'] / row['step']:.0%} | {row['waiting']:.0%} "
             f"| {row['sent'] / 1e6:.2f} | {row['counted'] / 1e6:.2f} | {fewer} |"
         )
 

@@ -19,6 +19,7 @@ from transformers.utils.logging import disable_progress_bar
 from benchmarks.speed import contenders, meters, models, operations
 from benchmarks.speed.workloads import Batch, Feed
 from deca_ds.data import Example
+from deca_ds.fast import cpu_attention
 from deca_ds.fast.allocator import keep_freed_memory
 from deca_ds.world import join
 
@@ -132,6 +133,7 @@ def _measure(trial: Trial, entry: contenders.Entry, feed: list[Batch], world: An
 def _bytes_in_update(contender: contenders.Contender, example: Example) -> int:
     """All tensors at the end of one more optimizer step, when its gradients and gossip buffers exist."""
     found = []
+    cpu_attention._mask.cache_clear()  # constants, which belong to no optimizer
     stepper = getattr(contender.optimizer, "base_optimizer", contender.optimizer)
     contender.backward([Example(example.ids[:8], np.arange(8) > 0)])
     with stepper.register_step_post_hook(lambda *_: found.append(meters.live_bytes())):

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from deca_ds.errors import ConfigError, DataError
 from deca_ds.fast import detour
-from deca_ds.fast.allocator import keep_freed_memory
+from deca_ds.fast.allocator import keep_few_kernels, keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
 from deca_ds.fast.decoder import Pass
@@ -65,6 +65,7 @@ class FastStep:
         self._told: set[str] = set()
         self._modules: list[nn.Module] = []
         self._detoured: list[nn.Module] = []
+        keep_few_kernels()
         self._adopt()
         model.register_load_state_dict_post_hook(self._loaded)
         self._listen()

@@ -21,6 +21,7 @@ from deca_ds.errors import CheckpointError, ConfigError, DecaError
 from deca_ds.integrations.deepspeed_optimizer import DecaZeroOptimizer
 from deca_ds.integrations.deepspeed_options import names_deca, optimizer_settings, refuse_unhonoured
 from deca_ds.optimizer import DECA
+from deca_ds.sharding.gathering import all_gather
 from deca_ds.sharding.zero3 import Zero3
 from deca_ds.world import current_world
 
@@ -106,6 +107,8 @@ class DecaEngine(DeepSpeedEngine):
             # One gather for each layer, not for each matrix, and the same on all ranks whichever experts run.
             if not isinstance(layer, torch.nn.ModuleDict):
                 set_z3_leaf_module(layer, True)
+        if self.device.type == "cpu":
+            deepspeed.comm.comm.cdb.all_gather_function = all_gather
         # Without an optimizer, stage 3 gives just the partitioning of parameters.
         return self._configure_zero_optimizer(None)
 

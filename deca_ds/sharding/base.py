@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.tiles import sum_of_bits
+from deca_ds.sharding.gathering import all_gather
 
 
 class Layout(NamedTuple):
@@ -85,7 +86,7 @@ class Shards(ABC):
             return mine.view(shape)
         length = self.layout.span(shape, 0)[1]
         whole = mine.new_empty(self.layout.ranks * length)
-        dist.all_gather_into_tensor(whole, nn.functional.pad(mine, (0, length - len(mine))))
+        all_gather(whole, nn.functional.pad(mine, (0, length - len(mine))))
         return whole[: math.prod(shape)].view(shape)
 
     def checksums(self) -> list[int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.sharding.base import Shards
+from deca_ds.sharding.gathering import all_gather
 
 BUCKET_SIZE = 2**25
 
@@ -46,7 +47,7 @@ def share_weights(shards: Shards, values: Mapping[Piece, Tensor]) -> None:
         for piece, column in bucket:
             _cells(shards, mine, piece, column, shards.rank).copy_(values[piece])
         rows = mine.new_empty(ranks, width)
-        dist.all_gather_into_tensor(rows.view(-1), mine)
+        all_gather(rows.view(-1), mine)
         for piece, column in bucket:
             whole = shards.parameters[piece.name].detach().view(-1)
             for rank, row in enumerate(rows):

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.errors import ConfigError
 from deca_ds.sharding.base import Shards
+from deca_ds.sharding.gathering import FsdpAllGather
 
 
 class Fsdp2(Shards):
@@ -34,6 +35,9 @@ class Fsdp2(Shards):
                     f"{name} is not sharded by rows over this client's {ranks} ranks; call fully_shard on the "
                     "root module too, after init_distributed, with its default mesh and placement"
                 )
+        if self.device.type == "cpu":
+            for unit in self._units:
+                unit.set_custom_all_gather(FsdpAllGather())
 
     @property
     def device(self) -> torch.device:

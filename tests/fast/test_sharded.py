@@ -7,6 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 import deca_ds
 from deca_ds.integrations.startup import prepare_deepspeed
+from deca_ds.sharding import gathering
 from deca_ds.watch import watch
 from deca_ds.world import join
 from tests.fast.models import build, draw, flat, padded
@@ -38,6 +39,8 @@ def examples_for(world, step):
 
 
 def train(world, fast, sharding, name, tied, checkpointing):
+    # Tied cases compare the gather of large weights with torch's own.
+    gathering.LARGE = 0 if fast and tied else 1 << 20
     model = runner = build(name, tied)
     if checkpointing and fast:
         model.activation_checkpointing_enable()
