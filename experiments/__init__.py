@@ -1,0 +1,1 @@
+"""How well DECA learns beside its baselines. See docs/learning.md."""

@@ -1,0 +1,154 @@
+"""One run: simulated clients, set up as `deca-ds train` would set them up."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deca_ds import DECA, fast_step, simulate
+from deca_ds.data import Batches, Examples, split
+from deca_ds.training import defaults
+from deca_ds.training.config import TrainConfig
+from deca_ds.training.evaluation import evaluate
+from deca_ds.training.journal import Journal, Totals
+from deca_ds.training.output import Output
+from deca_ds.training.resolve import resolve
+from deca_ds.world import World, local_worlds
+from experiments.adapters import mix_products
+from experiments.methods import METHODS, NEVER, Method
+from experiments.signals import reading
+from experiments.tasks import TASKS, Workload
+
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: str = "ag_news"
+    method: str = "default"
+    model: str = "EleutherAI/pythia-14m"
+    clients: int = 8
+    steps: int = 72
+    dirichlet: float | None = 0.25
+    seed: int = 0
+    #: Doublings of the learning rate that `train` would choose for the default preset.
+    doublings: int = 0
+    #: Further flags of `deca-ds train`.
+    flags: dict[str, Any] = field(default_factory=dict)
+    #: Shrink gradients until their elements have the size of the learning rate, as those of an 8B model do.
+    small_gradients: bool = False
+
+    def config(self, hidden_size: int, output: Path) -> TrainConfig:
+        method, task = METHODS[self.method], TASKS[self.task]
+        flags = {
+            "model": self.model,
+            "data": task.train,
+            "output": output,
+            "transport": "local",
+            "clients": self.clients,
+            "dirichlet": self.dirichlet if task.test else None,
+            "batch_size": task.batch_size,
+            "max_steps": self.steps,
+            "seed": self.seed,
+            "lr": defaults.learning_rate(hidden_size) * 2**self.doublings,
+        }
+        flags |= method.flags | self.flags
+        if flags.get("inner_steps") == NEVER:
+            flags["inner_steps"] = self.steps
+        if method.central:
+            flags |= {"clients": 1, "dirichlet": None, "batch_size": self.clients * flags["batch_size"]}
+        return defaults.fit_settings(resolve(flags), hidden_size, native_bfloat16=False, shards=1)
+
+
+class Outcome(NamedTuple):
+    #: The trained parameters, averaged over the clients.
+    agreed: Weights
+    #: Each client's own, just before the last average.
+    own: list[Weights]
+    totals: Totals
+    #: Of all clients together, in the training loop.
+    cpu_seconds: float
+
+
+def build(trial: Trial, workload: Workload) -> nn.Module:
+    model = workload.model()
+    torch.manual_seed(trial.seed)
+    if adapt := METHODS[trial.method].adapt:
+        adapt(model)
+    return model
+
+
+def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
+    method, run, model = METHODS[trial.method], config.run, build(trial, workload)
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    parts = split(workload.training, run.clients, run.dirichlet, run.seed)
+    # Threads that interleave their small operations spend more time on the interpreter's lock than on them.
+    turn = Lock()
+
+    def client(model: nn.Module, world: World) -> Outcome:
+        def weights() -> Weights:
+            return {name: model.get_parameter(name).detach().clone() for name in names}
+
+        fast_step(model, cache_bytes=0)
+        settings = defaults.optimizer_settings(config, list(map(len, parts)), world.client)
+        optimizer = DECA(model, world=world, **settings)
+        if trial.small_gradients:
+            norm = optimizer.config.lr * math.sqrt(optimizer.blocks[0].size)
+            optimizer.config = optimizer.config.model_copy(update={"max_grad_norm": norm})
+        defaults.schedule_rate(config, optimizer, trial.steps)
+        batches = Batches(parts[world.client], run.batch_size, seed=run.seed)
+        output, totals = Output(run), Totals()
+        output.writes = world.is_leader
+        journal, began = Journal(optimizer, output, totals), time.process_time()
+        for step in range(1, trial.steps + 1):
+            last, batch = step == trial.steps, batches.at(step - 1)
+            optimizer.settle()
+            if last:
+                own = weights()
+            with turn:
+                loss = model(**batch.micro_batches[0]).loss
+                loss.backward()
+            if last and method.products:
+                _mix(method, model, optimizer, exact=True)
+            optimizer.step()
+            if not last:
+                _mix(method, model, optimizer, step % (method.average_every or math.inf) == 0)
+            journal.record(loss.detach(), batch.tokens)
+            if journal.due or last:
+                journal.roll_call(stop=False, save=False)
+        optimizer.finish()
+        journal.count_last_bytes()
+        return Outcome(weights(), [own], totals, time.process_time() - began)
+
+    with reading(method.reading):
+        outcomes = simulate(model, run.clients, client)
+    return outcomes[0]._replace(own=[outcome.own[0] for outcome in outcomes])
+
+
+def _mix(method: Method, model: nn.Module, optimizer: DECA, exact: bool) -> None:
+    """The exchanges that the optimizer does not make itself."""
+    world = optimizer.world
+    if method.products:
+        optimizer.settle()
+        row = [1 / world.clients] * world.clients if exact else optimizer.topology.matrix()[world.client]
+        shares = {client: float(share) for client, share in enumerate(row) if share}
+        model.load_state_dict(mix_products(model, world, shares, optimizer.steps), strict=False)
+    elif exact:
+        with optimizer.agreed():
+            mean = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+        model.load_state_dict(mean, strict=False)
+
+
+def score(trial: Trial, workload: Workload, weights: Weights, examples: Examples) -> dict[str, float]:
+    model, (world,) = build(trial, workload), local_worlds(1)
+    model.load_state_dict(weights, strict=False)
+    fast_step(model, cache_bytes=0)
+    try:
+        return evaluate(model, examples, world).overall
+    finally:
+        world.close()
