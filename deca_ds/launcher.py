@@ -86,15 +86,25 @@ def report_failure() -> None:
 
         # MPI_Finalize would wait for ranks that are waiting for this one.
         set_abort_status(1)
-    if offers_mpi():
-        parent = psutil.Process().parent()
-        # `deepspeed --launcher mpich` wraps each rank in a script that exits 0 whatever the rank does.
-        if parent and any(
-            word.endswith("deepspeed/launcher/launcher_helper.py") for word in parent.cmdline()
-        ):
-            sys.stdout.flush()
-            sys.stderr.flush()
-            parent.terminate()
+    if helper := _deepspeed_helper():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        helper.terminate()
+
+
+def supervise() -> None:
+    """Call first, before any thread starts. A rank that is killed cannot report it, so its parent will."""
+    if _deepspeed_helper() and (rank := os.fork()):
+        if failed := os.waitpid(rank, 0)[1]:
+            report_failure()
+        os._exit(bool(failed))
+
+
+def _deepspeed_helper() -> psutil.Process | None:
+    """`deepspeed --launcher mpich` wraps each rank in a script that exits 0 whatever the rank does."""
+    parent = psutil.Process().parent() if offers_mpi() else None
+    words = parent.cmdline() if parent else []
+    return parent if any(word.endswith("deepspeed/launcher/launcher_helper.py") for word in words) else None
 
 
 def _number(name: str) -> int:

@@ -37,6 +37,7 @@ _GRACE_SECONDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    launcher.supervise()
     _log_to_stderr()
     place, code = launcher.Placement(), 1
     try:

@@ -62,7 +62,7 @@ def hosts(tmp_path):
 
 
 def write_data(path, numbers):
-    rows = [{"prompt": f"{a} {b} ", "completion": str(a)} for a in numbers for b in range(4)]
+    rows = [{"prompt": f"{a} {b} ", "completion": str(numbers[0])} for a in numbers for b in range(4)]
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
@@ -140,11 +140,12 @@ def test_sharded_clients_on_two_hosts_agree_though_neither_can_see_the_others_da
     first, second = (load_file(tmp_path / host.name / "model/model.safetensors") for host in hosts)
     assert all(torch.equal(first[name], second[name]) for name in first)
 
-    # The model has learnt from both files: answers that only the other host knows have become likelier.
+    # The model has learnt from both files: each has one answer, which the other never gives.
+    answers = torch.tensor([WORDS.index(str(number // 15 * 15)) for number in range(30)])
     prompts = torch.tensor([[WORDS.index(str(number)), WORDS.index("0")] for number in range(30)])
     before, after = (
         torch.nn.functional.cross_entropy(
-            LlamaForCausalLM.from_pretrained(folder)(prompts).logits[:, -1], prompts[:, 0], reduction="none"
+            LlamaForCausalLM.from_pretrained(folder)(prompts).logits[:, -1], answers, reduction="none"
         )
         .view(2, 15)
         .mean(dim=1)
