@@ -1,5 +1,6 @@
 """`deca-ds train`: fine-tune a model on several clients."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ def run(args: Namespace) -> int | None:
     # A step of one task, such as `srun --pty bash`, is an allocation in which to start the ranks.
     launched = place.launcher is not None and (place.launcher, place.size) != ("slurm", 1)
     if launched and not threads:
-        divide(place.size, config.run.clients, config.run.sizes)  # fails before seconds of imports
+        if "torch" not in sys.modules:  # `join` checks this too, but only after seconds of imports
+            divide(place.size, config.run.clients, config.run.sizes)
 
         from deca_ds.training.start import run_rank
 
