@@ -10,7 +10,9 @@ from deca_ds.errors import ConfigError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
-Compression = Literal["none", "int8", "int4"]
+#: Two bits are too few for the closing average, whose coding error no later message makes up for.
+ClosingCompression = Literal["none", "int8", "int4"]
+Compression = Literal[ClosingCompression, "int2"]
 Signal = Literal["gradient", "paper", "none"]
 GraphName = Literal[
     "ring", "complete", "torus", "star", "bipartite", "erdos-renyi", "exponential", "one-peer-exponential"
@@ -26,9 +28,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layers_per_block": 2,
     },
     "wan": {
-        "compression": "int4",
+        "compression": "int2",
         "closing_compression": "int4",
-        "gossip_every": 20,
+        "gossip_every": 10,
         "stagger": True,
         "signal": "none",
     },
@@ -123,7 +125,7 @@ class DecaConfig(Settings):
     )
     compression: Compression = Field("none", description="Coding of gossip messages.")
     closing_average: bool = Field(True, description="Average a block over all clients when its visit ends.")
-    closing_compression: Compression = Field("none", description="Coding of the closing average.")
+    closing_compression: ClosingCompression = Field("none", description="Coding of the closing average.")
     overlap: bool = Field(
         False, description="Let `step()` return while gossip is in flight. `fast_step` turns this on."
     )

@@ -1,4 +1,4 @@
-"""Codes fp32 differences as 8-bit or 4-bit integers, with one scale for each small group."""
+"""Codes fp32 differences as 8-bit, 4-bit or 2-bit integers, with one scale for each small group."""
 
 from dataclasses import dataclass
 
@@ -26,23 +26,32 @@ class Codec:
 
     def encode(self, values: Tensor) -> Tensor:
         groups = pad(values, (0, -len(values) % GROUP)).view(-1, GROUP)
-        scales = groups.abs().amax(1, keepdim=True).div_(self.top).bfloat16()
+        scales = self._scales(groups.abs()).bfloat16()
         codes = (
             groups.div_(scales.float().clamp_(min=torch.finfo().tiny)).round_().clamp_(-self.top, self.top)
         )
         codes = codes.add_(self.top).to(torch.uint8)
-        if self.bits == 4:
-            codes = codes[:, : GROUP // 2] | codes[:, GROUP // 2 :] << 4
-        return torch.cat([scales.view(torch.uint8).view(-1), codes.view(-1)])
+        packed, *others = codes.chunk(8 // self.bits, 1)
+        for place, part in enumerate(others, 1):
+            packed = packed | part << place * self.bits
+        return torch.cat([scales.view(torch.uint8).view(-1), packed.view(-1)])
+
+    def _scales(self, sizes: Tensor) -> Tensor:
+        if self.top > 1:
+            return sizes.amax(1, keepdim=True).div_(self.top)
+        # With three levels, the largest size would round nearly all others to zero. The sizes' mean weighted
+        # by size is near the best scale for normal values, and ignores zeros.
+        totals = sizes.sum(1, keepdim=True).clamp_(min=torch.finfo().tiny)
+        return sizes.square_().sum(1, keepdim=True).div_(totals)
 
     def decode(self, message: Tensor, count: int) -> Tensor:
         """Exact in fp32 (8 bits times 8 bits), so every device decodes the same values."""
         groups = -(-count // GROUP)
         scales = message[: 2 * groups].view(torch.bfloat16).view(-1, 1)
         codes = message[2 * groups :].view(groups, -1)
-        if self.bits == 4:
-            codes = torch.cat([codes & 15, codes >> 4], 1)
+        if self.bits < 8:
+            codes = torch.cat([codes >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)], 1)
         return codes.float().sub_(self.top).mul_(scales.float()).view(-1)[:count]
 
 
-CODECS: dict[Compression, Codec | None] = {"none": None, "int8": Codec(8), "int4": Codec(4)}
+CODECS: dict[Compression, Codec | None] = {"none": None, "int8": Codec(8), "int4": Codec(4), "int2": Codec(2)}

@@ -10,13 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from deca_ds import DECA, simulate
-from deca_ds.config import Compression, GraphName
+from deca_ds.config import ClosingCompression, Compression, GraphName
 from deca_ds.gossip import mixer
 from deca_ds.planning.traffic import count_traffic
 from tests.planning.plans import plan
 from tests.training.runs import summary, train
-
-CODINGS = st.sampled_from(get_args(Compression))
 
 
 @pytest.mark.parametrize(
@@ -63,8 +61,8 @@ def test_a_run_does_what_its_plan_said(inputs, tmp_path, ranks, cases):
     coding=st.just({"closing_average": False})
     | st.fixed_dictionaries(
         {
-            "compression": CODINGS,
-            "closing_compression": CODINGS,
+            "compression": st.sampled_from(get_args(Compression)),
+            "closing_compression": st.sampled_from(get_args(ClosingCompression)),
             "stagger": st.booleans(),
             "signal": st.just("none"),
         }

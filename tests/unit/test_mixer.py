@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deca_ds.algorithm.topology import build_topology
-from deca_ds.config import GraphName
+from deca_ds.config import ClosingCompression, GraphName
 from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import Mixer
 from deca_ds.sharding.base import Layout
@@ -78,7 +78,7 @@ def test_plain_gossip_multiplies_by_the_mixing_matrix(graph):
 
 @every_graph
 @settings(max_examples=8)
-@given(shares, st.sampled_from(list(CODECS)))
+@given(shares, st.sampled_from(get_args(ClosingCompression)))
 def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares, compression):
     codec = CODECS[compression]
     before, after = on_clients(
@@ -104,6 +104,7 @@ def test_error_feedback_makes_the_pull_right_on_average():
 
     # One 4-bit message alone is off by up to 2e-3.
     assert (pulls(CODECS["int4"]) - pulls(None)).abs().max() < 1e-4
+    assert (pulls(CODECS["int2"]) - pulls(None)).square().mean().sqrt() < 5e-4
 
 
 @given(st.sampled_from(["int8", "int4"]), st.integers(1, 400), st.integers(-30, 30))
@@ -113,3 +114,14 @@ def test_a_code_is_off_by_at_most_half_a_level(compression, count, power):
     message = codec.encode(values)
     assert len(message) == codec.message_size(count)
     assert (codec.decode(message, count) - values).abs().max() <= 0.51 * values.abs().max() / codec.top
+
+
+@pytest.mark.parametrize("every", [1, 8])
+def test_two_bits_keep_three_quarters_of_the_energy_and_every_zero(every):
+    codec, values = CODECS["int2"], torch.zeros(4000)
+    values[::every] = 1e-4 * torch.randn(4000 // every, generator=torch.Generator().manual_seed(0))
+    message = codec.encode(values)
+    decoded = codec.decode(message, len(values))
+    assert len(message) == codec.message_size(len(values)) < 0.28 * len(values)
+    assert (decoded - values).square().sum() < 0.25 * values.square().sum()
+    assert not decoded[values == 0].any()
