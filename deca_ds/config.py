@@ -1,7 +1,9 @@
 """The optimizer's settings: one model behind DeepSpeed's JSON, the command line and the Python API."""
 
+import json
 from collections.abc import Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -35,6 +37,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "signal": "none",
     },
 }
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold one JSON object, in braces")
+    return content
 
 
 class Settings(BaseModel):

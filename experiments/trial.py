@@ -118,7 +118,7 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
             optimizer.step()
             if not last:
                 _mix(method, model, optimizer, step % (method.average_every or math.inf) == 0)
-            journal.record(loss.detach(), batch.tokens)
+            journal.record(optimizer.steps, loss.detach(), batch.tokens)
             if journal.due or last:
                 journal.roll_call(stop=False, save=False)
         optimizer.finish()

@@ -81,6 +81,13 @@ def build_topology(spec: GraphName | OwnGraph, clients: int, seed: int = 0) -> T
     return _metropolis(_named(spec, clients, seed))
 
 
+def among(clients: list[int], edges: list[tuple[int, int]]) -> Topology:
+    """Metropolis weights on the clients that are left."""
+    graph = nx.empty_graph(clients)
+    graph.add_edges_from(edges)
+    return _metropolis(graph)
+
+
 def _named(name: GraphName, clients: int, seed: int) -> nx.Graph:
     match name:
         case "ring":
@@ -175,7 +182,8 @@ def _middle(graph: nx.Graph) -> int:
     def longest_path(start: int) -> list[int]:
         return max(nx.single_source_shortest_path(graph, start).values(), key=len)
 
-    from_first = longest_path(0)
+    first = min(graph)
+    from_first = longest_path(first)
     across = longest_path(from_first[-1])
     middle = across[len(across) // 2]
-    return middle if len(longest_path(middle)) < len(from_first) else 0
+    return middle if len(longest_path(middle)) < len(from_first) else first

@@ -28,7 +28,7 @@ class Saver:
     def __init__(self, home: Path, model: nn.Module, optimizer: DECA, identity: dict[str, Any]) -> None:
         self._home, self._optimizer, self._identity = home, optimizer, identity
         self._world = optimizer.world
-        self._launch = min(self._world.gather(secrets.token_hex(4)).values())
+        self._launch = min(self._world.gather(secrets.randbits(31)).values())
         self._parts = _parts(optimizer)
         self._changed: set[str] = set()
         watch(model).listeners.append(self._changed.update)
@@ -37,6 +37,8 @@ class Saver:
         self._last: tuple[Path, Manifest] | None = None
         self._complete: list[Path] = []
         self._leftovers = folders(home)
+        #: From the start of each save until it was on disk, mostly beside training.
+        self.seconds = 0.0
         self._next_time = time.monotonic() + _LEAST_PAUSE
 
     def continue_from(self, folder: Path, names: list[str]) -> None:
@@ -54,6 +56,8 @@ class Saver:
         """Copy what has changed to host memory and return. Collective across all clients."""
         self.commit()
         started = time.monotonic()
+        if self._last and self._last[1].step >= self._optimizer.steps:
+            self._launch += 1  # a site that waits or catches up saves again at the same step
         self._optimizer.settle()
         shards, state = self._optimizer.shards, self._optimizer.state_dict()
         parts = {part: names for part, names in self._parts.items() if self._changed.intersection(names)}
@@ -92,7 +96,7 @@ class Saver:
     def _write(
         self, manifest: Manifest, tensors: dict[str, dict[str, Tensor]], started: float
     ) -> tuple[Path, Manifest]:
-        folder = self._home / folder_name(manifest.step, self._launch)
+        folder = self._home / folder_name(manifest.step, f"{self._launch:08x}")
         with disk.writing(folder):
             # Moments and cached activations say much about the client's examples.
             self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -108,6 +112,7 @@ class Saver:
                     path.unlink()
                 raise
         now = time.monotonic()
+        self.seconds += now - started
         self._next_time = now + max(_LEAST_PAUSE, _PAUSE_PER_SECOND_WRITTEN * (now - started))
         return folder, manifest
 

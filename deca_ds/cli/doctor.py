@@ -1,17 +1,32 @@
 """`deca-ds doctor`: what is installed, and what this machine can run."""
 
 from argparse import ArgumentParser, Namespace
+from itertools import chain
+from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "Exits with 1 if training cannot work. `deca-ds selftest` checks the links between ranks."
+    parser.add_argument(
+        "--site", type=Path, metavar="FILE", help="Also try the links to this site's neighbours."
+    )
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=20,
+        metavar="SECONDS",
+        help="For neighbours to start training, or this check.",
+    )
 
 
 def run(args: Namespace) -> int:
     from deca_ds.planning.installation import examine
+    from deca_ds.sites.config import read_site
+    from deca_ds.sites.probe import examine_links
 
+    links = examine_links(read_site(args.site), args.wait) if args.site else ()
     problems = 0
-    for state, subject, text in examine():
+    for state, subject, text in chain(examine(), links):
         print(f"{state:8}{subject:14}{text}", flush=True)
         problems += state == "PROBLEM"
     print(

@@ -30,6 +30,7 @@ COMMANDS = {
     "export": "Turn a run's checkpoint into a model folder.",
     "run": "Run your own training script with DECA, unedited.",
     "report": "Write an HTML page about one or several runs.",
+    "keys": "Make the key and the file of a site, for a run between organisations.",
     "doctor": "Check the packages, devices, MPI and launchers of this machine.",
     "selftest": "Check the devices and the links between clients.",
 }

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from deca_ds.cli import train
+from deca_ds.config import read_json
 from deca_ds.errors import ConfigError
-from deca_ds.training.config import read_json
 from deca_ds.training.resolve import resolve
 
 DOES_NOT_FIT = 2

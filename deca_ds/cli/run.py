@@ -15,6 +15,7 @@ from deca_ds.errors import ConfigError
 
 class ScriptConfig(Settings):
     clients: Count | None = Field(None, description="Number of clients. Unset: one for each rank.")
+    site: Path | None = Field(None, description="This party's site file. All ranks are then one client.")
     transport: Literal["torch", "gloo", "mpi"] = Field("torch", description="What carries the gossip.")
     timeout: float = Field(1800, gt=0, description="Most seconds that a rank waits for another.")
     seed: int = Field(
@@ -41,8 +42,8 @@ def run(args: Namespace) -> None:
     from deca_ds import launcher
     from deca_ds.integrations.startup import init_distributed
 
-    clients = config.clients or launcher.discover().size
-    world = init_distributed(clients, transport=config.transport, timeout=config.timeout)
+    clients = config.clients or (None if config.site else launcher.discover().size)
+    world = init_distributed(clients, transport=config.transport, timeout=config.timeout, site=config.site)
     set_seed(config.seed)
     local_rank = [] if args.local_rank is None else [f"--local_rank={args.local_rank}"]
     sys.argv = [str(script), *local_rank, *args.arguments]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, pairwise, starmap
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from deca_ds.algorithm.topology import Topology
 from deca_ds.gossip.codec import GROUP, Codec
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.lanes import Lane
-from deca_ds.transport.base import Peer, Pending, Stamp, Transport
+from deca_ds.transport.base import DOWN, GOSSIP, UP, Missed, Peer, Pending, Stamp, Transport
 
 #: Elements that one post may receive, from all neighbours together.
 CHUNK_BUDGET = 2**22
-GOSSIP, UP, DOWN = range(3)
 
 Result = TypeVar("Result")
 
@@ -55,16 +54,21 @@ class Mixer:
         stamp: Stamp,
         turn: int,
         coding: tuple[Codec, Tensor, Tensor] | None = None,
-    ) -> None:
+    ) -> Tensor:
         """pull = sum over neighbours j of w[i][j] * (x[j] - x[i]): exactly zero where the clients agree.
 
         With `coding` (codec, start, residual), each client's decoded message stands for its x on both
         ends of a link, so the mean is kept whatever the coding error.
+
+        A message that is missing or not finite is left out, so its weight falls to this client. Returns 1 if any
+        was not finite, else 0.
         """
         # Scaling a client's row by 1 / share keeps the mean weighted by shares, on directed graphs too.
         damping = min(self.shares) / self.shares[self.client]
         weights = {j: w * damping for j, w in sorted(self.topology.sources(self.client, turn).items())}
         targets = self.topology.targets(self.client, turn)
+
+        sound = x.new_ones(())
 
         def exchange(lane: Lane, place: slice) -> tuple[Pending, Callable[[], None]]:
             own = message = x[place]
@@ -81,12 +85,15 @@ class Mixer:
                 total = pull[place].zero_()
                 for peer, received in inbox.items():
                     theirs = coding[0].decode(received, len(own)) if coding else received
-                    total.add_(theirs.sub_(own), alpha=weights[peer.client])
+                    finite = _screen(theirs.sub_(own))
+                    total.addcmul_(theirs, finite, value=weights[peer.client])
+                    sound.mul_(finite)
 
-            return self.transport.post(stamp._replace(phase=GOSSIP), outbox, inbox), mix
+            return _Lenient(self.transport.post(stamp._replace(phase=GOSSIP), outbox, inbox), inbox), mix
 
         for mix in _pipeline(starmap(exchange, self._chunks(lanes))):
             mix()
+        return 1 - sound
 
     def average(
         self, x: Tensor, lanes: Sequence[Lane], stamp: Stamp, coding: tuple[Codec, Tensor] | None = None
@@ -94,9 +101,10 @@ class Mixer:
         """Replace `x` by the clients' weighted mean, bit-identical on all of them.
 
         Means of subtrees flow up a spanning tree and the root's flows down. With `coding` (codec, start),
-        every client, the root included, ends on what the root's message decodes to.
+        every client, the root included, ends on what the root's message decodes to. Whatever is not finite on
+        the way up is left out.
         """
-        if len(self.shares) == 1:
+        if self.topology.clients == 1:
             return
         parent = self.topology.parent(self.client)
         parents = [] if parent is None else [parent]
@@ -124,10 +132,12 @@ class Mixer:
             return self.transport.post(stamp._replace(phase=phase), outbox, {}), None
 
         def up(lane: Lane, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
-            share = self.shares[self.client]
+            share = self.shares[self.client] * (_screen(x[place]) if inbox else 1)
             for peer, message in inbox.items():
-                share += self._below[peer.client]
-                x[place].lerp_(unpack(message, place), self._below[peer.client] / share)
+                theirs = unpack(message, place)
+                weight = self._below[peer.client] * _screen(theirs)
+                share = share + weight
+                x[place].lerp_(theirs, weight / share)
             return send(parents, lane, pack(place) if parents else x[place], UP)
 
         def down(lane: Lane, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
@@ -142,15 +152,35 @@ class Mixer:
         return Peer(client, lane.holders[self.layouts[client]])
 
     def _chunks(self, lanes: Sequence[Lane]) -> Iterator[tuple[Lane, slice]]:
-        for lane in lanes:
-            for start in range(lane.place.start, lane.place.stop, self._chunk):
-                yield lane, slice(start, min(start + self._chunk, lane.place.stop))
+        return ((lane, place) for lane in lanes for place in lane.chunks(self._chunk))
 
     def _share_of_subtree(self, top: int) -> float:
         members = [top]
         for member in members:
             members += self.topology.children(member)
         return sum(self.shares[member] for member in members)
+
+
+class _Lenient(NamedTuple):
+    """Takes what has not come out of the inbox."""
+
+    pending: Pending
+    inbox: dict[Peer, Tensor]
+
+    def wait(self) -> None:
+        try:
+            self.pending.wait()
+        except Missed as missed:
+            for peer in missed.peers:
+                self.inbox.pop(peer, None)
+
+
+def _screen(values: Tensor) -> Tensor:
+    """1 if all are finite, else 0, with `values` then safe to multiply by that. Never waits for a GPU."""
+    finite = values.sum().isfinite()
+    if not (values.is_cpu and finite):
+        values.nan_to_num_(0, 0, 0)
+    return finite.float()
 
 
 def _pipeline(posts: Iterable[tuple[Pending, Result]]) -> Iterator[Result]:

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise, starmap
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.schedule import Position
-from deca_ds.algorithm.topology import build_topology
-from deca_ds.config import DecaConfig
+from deca_ds.algorithm.topology import among, build_topology
+from deca_ds.config import DecaConfig, OwnGraph
 from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import Mixer
 from deca_ds.sharding.base import Layout, Shards
 from deca_ds.sharding.lanes import Lane, arrange
 from deca_ds.sharding.state import BlockState
-from deca_ds.transport.base import Peer, Stamp
+from deca_ds.transport.base import Stamp
 from deca_ds.world import World
 
-#: Members never change during a run, so there is a single membership epoch.
-EPOCH = 0
+
+class Pull(NamedTuple):
+    values: Tensor
+    #: 1 if a message that was not finite has been left out of them.
+    spoilt: Tensor
 
 
 def gossips_at(position: Position, config: DecaConfig, clients: int) -> bool:
@@ -42,25 +46,30 @@ class Network:
         self, world: World, config: DecaConfig, shards: Shards, shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
         self.config = config
-        self.topology = build_topology(config.topology, world.clients, config.seed)
-        told = world.gather([shards.layout, config.client_weight])
-        firsts = [told[Peer(client, 0)] for client in range(world.clients)]
-        self.layouts = [Layout(*layout) for layout, _ in firsts]
-        self._mixer = Mixer(world.transport, self.topology, self.layouts, [share for _, share in firsts])
+        graph = OwnGraph(edges=world.site.roll.edges) if world.site else config.topology
+        #: Of all clients, lost ones too.
+        self.topology = build_topology(graph, world.clients, config.seed)
+        told = world.survey("their sharding", [shards.layout, config.client_weight])
+        self.layouts, self.shares = [Layout(*layout) for layout, _ in told], [share for _, share in told]
+        self._epoch, self._mixer = 0, Mixer(world.transport, self.topology, self.layouts, self.shares)
         pieces = [Piece(name, shape) for name, shape in shapes.items()]
         self._mixer.connect(arrange(pieces, self.layouts, shards.layout, shards.rank)[1])
 
-    def gossips_at(self, position: Position) -> bool:
-        return gossips_at(position, self.config, self.topology.clients)
+    def regroup(self, epoch: int, members: list[int], edges: list[tuple[int, int]]) -> None:
+        self._epoch = epoch
+        self._mixer = Mixer(self._mixer.transport, among(members, edges), self.layouts, self.shares)
 
-    def gossip(self, state: BlockState, position: Position, step: int) -> Tensor:
+    def gossips_at(self, position: Position) -> bool:
+        return gossips_at(position, self.config, self._mixer.topology.clients)
+
+    def gossip(self, state: BlockState, position: Position, step: int) -> Pull:
         """The pull of the neighbours on the master weights, in the state's scratch buffer."""
-        self._exchange(
+        spoilt = self._exchange(
             state.master, state.gradient, state.flat.lanes, state.start, state.residual, position, step
         )
-        return state.gradient
+        return Pull(state.gradient, spoilt)
 
-    def stagger(self, state: BlockState, position: Position, step: int) -> Callable[[], Tensor]:
+    def stagger(self, state: BlockState, position: Position, step: int) -> Callable[[], Pull]:
         """Copy out this step's share of the elements. The job returned gossips it while training goes on,
         and leaves the pull in `state.late`."""
         every = self.config.gossip_every
@@ -78,14 +87,14 @@ class Network:
         x = pack(state.master)
         pull = torch.empty_like(x)
 
-        def job() -> Tensor:
+        def job() -> Pull:
             start, residual = (None if flat is None else pack(flat) for flat in (state.start, state.residual))
-            self._exchange(x, pull, lanes, start, residual, position, step)
+            spoilt = self._exchange(x, pull, lanes, start, residual, position, step)
             for comb, lane in zip(combs, lanes, strict=True):
                 if state.residual is not None and residual is not None:
                     state.residual[comb] = residual[lane.place]
                 state.late.append((comb, pull[lane.place]))
-            return pull
+            return Pull(pull, spoilt)
 
         return job
 
@@ -98,13 +107,13 @@ class Network:
         residual: Tensor | None,
         position: Position,
         step: int,
-    ) -> None:
+    ) -> Tensor:
         coding = None
         if codec := CODECS[self.config.compression]:
             assert start is not None and residual is not None
             coding = codec, start, residual
-        stamp = Stamp(EPOCH, position.block, step, 0)
-        self._mixer.gossip(x, pull, lanes, stamp, gossip_turn(position, self.config), coding)
+        stamp = Stamp(self._epoch, position.block, step, 0)
+        return self._mixer.gossip(x, pull, lanes, stamp, gossip_turn(position, self.config), coding)
 
     def average(
         self, values: Tensor, lanes: list[Lane], block: int, step: int, start: Tensor | None = None
@@ -112,7 +121,7 @@ class Network:
         """In place. Given the block's common `start`, messages may be coded against it."""
         codec = CODECS[self.config.closing_compression]
         coding = (codec, start) if codec and start is not None else None
-        self._mixer.average(values, lanes, Stamp(EPOCH, block, step, 0), coding)
+        self._mixer.average(values, lanes, Stamp(self._epoch, block, step, 0), coding)
         return values
 
     def average_among_first_ranks(self, values: Tensor, block: int, step: int) -> Tensor:

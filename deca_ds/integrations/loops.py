@@ -56,7 +56,7 @@ class Loop:
         told = self.world.gather(float(self.optimizer.grad_norm))
         norms = [norm for peer, norm in told.items() if peer.shard == 0]
         if (
-            len(set(norms)) == 1
+            len(set(norms)) == 1 < len(norms)
             and 0 < norms[0] < float("inf")
             and not self._loaders.found
             and self.world.is_leader

@@ -29,7 +29,7 @@ _FOLDERS = {
 
 
 def install(world: World) -> None:
-    if world.client == 0:
+    if world.local_client == 0:
         return
     for target, argument in _FOLDERS.items():
         rewrite(target, **{argument: partial(_own_folder, world)})

@@ -59,6 +59,10 @@ class SharedResults(TrainerCallback):
             scores = [score for peer, score in self.world.gather(float(own)).items() if peer.shard == 0]
             metrics[name] = state.log_history[-1][name] = fmean(scores)
 
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if self.world.site:  # it may have caught up with the others
+            state.global_step = max(state.global_step, watch(model).optimizer.steps)
+
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         watch(model).optimizer.finish()
 

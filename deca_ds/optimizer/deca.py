@@ -1,6 +1,7 @@
 """The optimizer."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
@@ -14,17 +15,19 @@ from torch.optim.optimizer import ParamsT
 from deca_ds.algorithm.schedule import Schedule, tabulate_rates
 from deca_ds.algorithm.update import Rates, adam_step, consensus_step, squared_adam_step
 from deca_ds.config import DecaConfig
-from deca_ds.errors import ConfigError
+from deca_ds.errors import CheckpointError, ConfigError
 from deca_ds.gossip.agreement import require_same, require_same_weights
 from deca_ds.gossip.network import Network
 from deca_ds.optimizer import saving
 from deca_ds.optimizer.health import Health
+from deca_ds.optimizer.membership import Membership
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
-from deca_ds.optimizer.planning import RATES, agree_on_blocks, group_indices
+from deca_ds.optimizer.planning import RATES, agree_on_blocks, check_for_sites, group_indices
 from deca_ds.optimizer.weights import Apart, Weights
 from deca_ds.sharding import find_shards
 from deca_ds.sharding.base import Shards
 from deca_ds.sharding.state import BlockState, FlatBlock
+from deca_ds.sites.views import CHANGING
 from deca_ds.transport.base import Pending
 from deca_ds.world import World, current_world
 
@@ -54,6 +57,8 @@ class DECA(torch.optim.Optimizer):
         self.world = world or current_world()
         with self.world.together():
             self.config = DecaConfig.parse(settings)
+            if self.world.site:
+                check_for_sites(self.config)
             if not isinstance(model, nn.Module):
                 raise ConfigError(
                     "DECA finds its blocks in the model: call DECA(model) or DECA(model, params)"
@@ -65,7 +70,7 @@ class DECA(torch.optim.Optimizer):
             defaults = {key: getattr(self.config, key) for key in RATES}
             super().__init__(self.shards.parameters.values() if params is None else params, defaults)
             self._group_of = group_indices(self.shards, self.param_groups)
-        self._members = self._identities()
+        self._groups = self._identities()
         device = torch.device("cpu") if offload else self.shards.device
         self.blocks = agree_on_blocks(
             self.world, self.config, self.shards, self.param_groups, self._group_of, device
@@ -78,8 +83,11 @@ class DECA(torch.optim.Optimizer):
         self._weights = Weights(model, flats, self._network)
         self._health = Health(self.shards, device)
         self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
+        site = self.world.site
+        #: Only between sites.
+        self.membership = site and Membership(site, self._network, self._weights, self._discard_state)
 
-        #: Steps taken so far.
+        #: Steps taken so far. At a site that catches up with the others, it jumps.
         self.steps = 0
         #: The factor by which the caller has scaled the loss.
         self.loss_scale = 1.0
@@ -90,7 +98,7 @@ class DECA(torch.optim.Optimizer):
         self._rates: np.ndarray | None = None
         self._weights_checked = self._weights_loaded = self._averaged = self._released = False
         self._set_schedule()
-        self._hooks.activate(self.blocks[0].names)
+        self._activate()
 
     # The schedule
 
@@ -154,7 +162,14 @@ class DECA(torch.optim.Optimizer):
     def _update(self) -> None:
         if not self._weights_checked and not self.steps:
             self.check_weights()
+        if self.membership and not self.meet():
+            return
         state, step, position = self._open(), self.steps, self.schedule.at(self.steps)
+        if self.membership:
+            self.membership.versions[position.block] = CHANGING
+            # The last step closes its block, since sites do not meet afterwards.
+            left = (self.config.total_steps or 0) - step
+            position = position._replace(length=min(position.length, position.inner + left))
         if not state.has_gradient:
             state.add_gradients()
         divisor = self._health.measure(state.gradient, self.loss_scale, self.config.max_grad_norm)
@@ -169,7 +184,7 @@ class DECA(torch.optim.Optimizer):
         self.steps += 1
 
         def gossip() -> None:
-            self._health.note_pull(self._network.gossip(state, position, step))
+            self._health.note_pull(*self._network.gossip(state, position, step))
             for rates, tensors in runs:
                 signal, betas = self.config.signal, self.config.consensus_betas
                 consensus_step(*tensors, rates, taken=state.taken, signal=signal, betas=betas)
@@ -177,7 +192,7 @@ class DECA(torch.optim.Optimizer):
         if self._network.gossips_at(position):
             if self.config.stagger:
                 exchange = self._network.stagger(state, position, step)
-                self._pending = self.world.transport.background(lambda: self._health.note_pull(exchange()))
+                self._pending = self.world.transport.background(lambda: self._health.note_pull(*exchange()))
             elif (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
                 self._pending = self.world.transport.background(gossip)
                 self._hooks.close_gates(state.flat.block.names)
@@ -187,12 +202,61 @@ class DECA(torch.optim.Optimizer):
                     gossip()
         if position.last:
             with self._health.waiting():
-                self._weights.close(position.block, state, self.steps)
-            self._state = None
-            self._hooks.activate(self.blocks[self.schedule.at(self.steps).block].names)
+                self._close(position.block, state)
             self._health.report(self.world.client)
         else:
             self._weights.store(state.flat, state.master)
+
+    def _close(self, block: int, state: BlockState) -> None:
+        if self.membership:
+            self.steps -= 1  # a checkpoint made while waiting for the other sites repeats this step
+            closed = self.membership.close(block, state, self.steps + 1)
+            self.steps = self.steps + 1 if closed else self.membership.catch_up(self.steps, self.schedule)
+            self.membership.settle(final=self._complete)
+        else:
+            self._weights.close(block, state, self.steps)
+        self._discard_state()
+        self._activate()
+
+    @torch.no_grad()
+    def meet(self) -> bool:
+        """Join the other sites, catching up if they are ahead; the first step does so otherwise.
+
+        Returns whether there is a step to take with the gradient at hand.
+        """
+        before = self.steps
+        if self.membership and not self.membership.view:
+            if self.config.total_steps is None:
+                raise ConfigError(
+                    "sites must know when the run ends; set 'total_steps', the same at all of them"
+                )
+            if self.membership.origin is None:
+                self.check_weights()
+            plan = {
+                "steps": [self.config.total_steps, self.schedule.steps, self.schedule.visits],
+                "blocks": saving.plan(self.blocks),
+                "sharding and weighting": [self._network.layouts, self._network.shares],
+            }
+            remedy = "Give them the same length and blocks. A site must return to a run as it began it"
+            require_same(self.world, "their plans", plan, remedy, sites=True)
+            require_same_weights(self.world, self.membership.origin or {}, sites=True)
+            state = self._state
+            self.steps = self.membership.catch_up(self.steps, self.schedule)
+            self.membership.settle(final=self._complete)
+            if self.steps != before or self._state is not state:
+                self._activate()
+                return False
+        return not self._complete
+
+    @property
+    def _complete(self) -> bool:
+        return self.steps >= (self.config.total_steps or math.inf)
+
+    def _discard_state(self) -> None:
+        self._state = None
+
+    def _activate(self) -> None:
+        self._hooks.activate(self.blocks[self.schedule.at(self.steps).block].names)
 
     def settle(self) -> None:
         """Wait for gossip in flight and write its result into the model."""
@@ -208,7 +272,10 @@ class DECA(torch.optim.Optimizer):
 
     def check_weights(self) -> None:
         """Make sure that all clients start from the same weights. The first step does so otherwise."""
-        require_same_weights(self.world, self.shards)
+        checksums = dict(zip(self.shards.parameters, self.shards.checksums(), strict=True))
+        require_same_weights(self.world, checksums)
+        if self.membership:
+            self.membership.origin = checksums
         self._weights_checked = True
 
     def reread_weights(self) -> None:
@@ -218,7 +285,7 @@ class DECA(torch.optim.Optimizer):
     def _open(self) -> BlockState:
         if self._released:
             raise ConfigError("this optimizer has finished; make a new one to train on")
-        if self._identities() != self._members:
+        if self._identities() != self._groups:
             raise ConfigError(
                 "the optimizer's parameter groups were changed. DECA cannot be wrapped or extended; under "
                 'DeepSpeed, put "optimizer": {"type": "DECA"} in the config instead of passing an instance'
@@ -290,9 +357,12 @@ class DECA(torch.optim.Optimizer):
             self.settle()
             self._hooks.remove()
             self._state, self._released = None, True
+            if self.world.site:
+                self.world.site.hang_up()
 
     def _apart(self) -> Apart:
-        if self._released or self._averaged:
+        # Sites evaluate and save whenever each likes, so they cannot meet for it.
+        if self._released or self._averaged or self.membership:
             return {}
         position = self.schedule.at(self.steps)
         visited = range(0 if self.config.closing_average else self.schedule.reached(self.steps))
@@ -304,20 +374,27 @@ class DECA(torch.optim.Optimizer):
         """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding."""
         state = self._current() if self.schedule.at(self.steps).inner else None
         own = self._weights.set_aside
-        return super().state_dict() | saving.describe(self.steps, self.schedule, self.blocks, state, own)
+        saved = saving.describe(self.steps, self.schedule, self.blocks, state, own)
+        saved["deca"]["site"] = self.membership and self.membership.state_dict()
+        return super().state_dict() | saved
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the model's weights first."""
         self.settle()
         steps, schedule = saving.position(state_dict, self.schedule, self.blocks)
+        if self.membership:
+            if self.membership.view and not self._complete:
+                raise CheckpointError(
+                    "a site cannot go back while the others train on; load before the first step"
+                )
+            self.membership.load_state_dict(state_dict["deca"]["site"], steps)
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         self.steps, self.schedule, self._state = steps, schedule, None
         for flat, values in saving.own_weights(state_dict, self._weights.flats):
             self._weights.store(flat, values)
-        position = schedule.at(steps)
-        self._hooks.activate(self.blocks[position.block].names)
-        if position.inner:
+        self._activate()
+        if state_dict["deca"]["taken"] is not None:
             state = self._open()
             saving.restore(state_dict, state)
             self._weights.store(state.flat, state.master)

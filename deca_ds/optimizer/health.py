@@ -20,6 +20,25 @@ LONGEST_STREAK = 64
 UPDATE_EVERY = 8
 
 
+class _Lapses:
+    """Counts, on the device, the steps in which something was left out."""
+
+    def __init__(self, what: str, remedy: str, device: torch.device) -> None:
+        self._what, self._remedy, self._reported = what, remedy, 0
+        self.total, self._streak = torch.zeros(2, device=device)
+
+    def note(self, lapse: Tensor) -> None:
+        self.total, self._streak = self.total + lapse, (self._streak + 1) * lapse
+
+    def report(self, client: int) -> None:
+        total = int(self.total)
+        if total > self._reported:
+            log.warning("client %d left out %d %s was not finite", client, total - self._reported, self._what)
+            self._reported = total
+            if self._streak >= LONGEST_STREAK:
+                raise DecaError(f"client {client} {self._remedy.format(int(self._streak))}")
+
+
 class Health:
     def __init__(self, shards: Shards, device: torch.device) -> None:
         self._shards = shards
@@ -27,9 +46,18 @@ class Health:
         self.grad_norm = torch.zeros((), device=device)
         #: 1 if the last step's gradient was not finite, and so was left out.
         self.skipped = torch.zeros((), device=device)
-        self._squared_pull, self._pull, self._streak, self._skips = torch.zeros(4, device=device)
-        self._squared_update, self._update = torch.zeros(2, device=device)
-        self._reported = 0
+        self._squared_pull, self._pull, self._squared_update, self._update = torch.zeros(4, device=device)
+        self._gradients = _Lapses(
+            "steps whose gradient",
+            "has had no finite gradient for {} steps; lower the learning rate, use bfloat16 in place of float16, "
+            "or look for batches without labels",
+            device,
+        )
+        self._messages = _Lapses(
+            "exchanges in which a neighbour's message",
+            "has been sent values that are not finite in {} exchanges running; see its neighbours' logs",
+            device,
+        )
         self._waited = 0.0
 
     def measure(self, gradient: Tensor, loss_scale: float, max_norm: float) -> Tensor:
@@ -39,12 +67,12 @@ class Health:
         ).sqrt()
         self.grad_norm = norm / loss_scale
         self.skipped = norm.isfinite().logical_not().float()
-        self._skips = self._skips + self.skipped
-        self._streak = (self._streak + 1) * self.skipped
+        self._gradients.note(self.skipped)
         excess = (self.grad_norm + 1e-6) / max_norm if max_norm else torch.ones_like(norm)
         return excess.clamp(min=1) * loss_scale
 
-    def note_pull(self, pull: Tensor) -> None:
+    def note_pull(self, pull: Tensor, spoilt: Tensor) -> None:
+        self._messages.note(spoilt)
         self._squared_pull = squared_norm(pull)
 
     def note_update(self, inner: int, squares: Iterable[Tensor]) -> None:
@@ -63,20 +91,11 @@ class Health:
             "grad_norm": float(self.grad_norm),
             "update_norm": float(self._update),
             "pull_norm": float(self._pull),
-            "skipped": float(self._skips),
+            "skipped": float(self._gradients.total),
             "wait_seconds": self._waited,
         }
 
     def report(self, client: int) -> None:
         """Called when a block ends, where one host sync is cheap."""
-        skips = int(self._skips)
-        if skips > self._reported:
-            log.warning(
-                "client %d left out %d steps whose gradient was not finite", client, skips - self._reported
-            )
-            self._reported = skips
-            if self._streak >= LONGEST_STREAK:
-                raise DecaError(
-                    f"client {client} has had no finite gradient for {int(self._streak)} steps; lower the "
-                    "learning rate, use bfloat16 in place of float16, or look for batches without labels"
-                )
+        self._gradients.report(client)
+        self._messages.report(client)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from deca_ds.algorithm.blocks import Block, plan_blocks
@@ -36,6 +37,15 @@ def group_indices(shards: Shards, groups: list[dict[str, Any]]) -> dict[str, int
     return {name: homes[id(p)] for name, p in shards.parameters.items() if id(p) in homes and p.requires_grad}
 
 
+def check_for_sites(config: DecaConfig) -> None:
+    if not config.closing_average:
+        raise ConfigError(
+            "sites agree on their members and weights at the closing average; turn 'closing_average' on"
+        )
+    if config.topology != DecaConfig.model_fields["topology"].default:
+        raise ConfigError("the site files say who gossips with whom; drop 'topology'")
+
+
 def agree_on_blocks(
     world: World,
     config: DecaConfig,
@@ -46,22 +56,23 @@ def agree_on_blocks(
 ) -> list[Block]:
     """Check that all clients have the same settings and model, and cut it to fit the smallest device."""
     settings = config.model_dump(mode="json", exclude=OWN_SETTINGS)
-    settings |= {f"{key} of group {i}": group[key] for i, group in enumerate(groups) for key in RATES}
-    require_same(world, "their settings", settings, "Give every client the same ones")
+    require_same(world, "their settings", settings, "Give every client the same ones", sites=True)
+    # By parameter, since scripts may cut the same rates into other groups.
+    rates = [", ".join(f"{key} {np.array(group[key], float).tolist()}" for key in RATES) for group in groups]
     described = {
         name: f"{list(shape)}, {shards.read(name).dtype}, "
-        + (f"group {group_of[name]}" if name in group_of else "frozen")
+        + (rates[group_of[name]] if name in group_of else "frozen")
         for name, shape in shards.shapes.items()
     }
-    require_same(
-        world, "their models", described, "Use the same model, dtype and frozen parameters everywhere"
-    )
+    remedy = "Use the same model, dtype, frozen parameters and parameter groups everywhere"
+    require_same(world, "their models", described, remedy, sites=True)
+    room = min(world.gather(block_room(shards, state_device, config.compressed)).values())
     return plan_blocks(
         shards.model,
         {name: shards.shapes[name] for name in group_of},
         layers_per_block=config.layers_per_block,
         max_block_size=config.max_block_size,
-        room=min(world.gather(block_room(shards, state_device, config.compressed)).values()),
+        room=min(world.survey("their memory", room)),
         total_steps=config.total_steps,
         own=config.blocks,
     )

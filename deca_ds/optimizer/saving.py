@@ -33,8 +33,8 @@ def describe(
         "version": VERSION,
         "steps": steps,
         "pace": [schedule.steps, schedule.visits],
-        "blocks": _plan(blocks),
-        "taken": int(state.taken) if state else 0,
+        "blocks": plan(blocks),
+        "taken": int(state.taken) if state else None,
         "own_blocks": [blocks.index(flat.block) for flat in own],
     }
     return {"deca": facts, "slices": slices}
@@ -49,8 +49,8 @@ def position(saved: Mapping[str, Any], schedule: Schedule, blocks: Sequence[Bloc
         raise CheckpointError(
             f"the optimizer state has format {facts['version']}; upgrade deca-ds to read it"
         )
-    if facts["blocks"] != _plan(blocks):
-        then, now = facts["blocks"], _plan(blocks)
+    if facts["blocks"] != plan(blocks):
+        then, now = facts["blocks"], plan(blocks)
         raise CheckpointError(
             f"the state was saved with other blocks: {then['count']} of up to {then['largest']} elements, where "
             f"this run has {now['count']} of up to {now['largest']}. Use the same model and frozen parameters, "
@@ -73,6 +73,6 @@ def restore(saved: Mapping[str, Any], state: BlockState) -> None:
         state.late = [(slice(None), state.flat.restore("late", state.flat.zeros(), saved["slices"]))]
 
 
-def _plan(blocks: Sequence[Block]) -> dict[str, Any]:
+def plan(blocks: Sequence[Block]) -> dict[str, Any]:
     pieces = [block.pieces for block in blocks]
     return {"count": len(blocks), "largest": max(block.size for block in blocks), "digest": digest(pieces)}

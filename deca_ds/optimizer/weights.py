@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from deca_ds.errors import DecaError
 from deca_ds.gossip.network import Network
 from deca_ds.sharding.state import BlockState, FlatBlock
 from deca_ds.watch import watch
@@ -31,10 +32,18 @@ class Weights:
         if not self._network.config.closing_average:
             self.store(flat, state.master, step)
             return
-        # Prepared in scratch space, so that a broken link leaves the master weights whole.
-        mean = self._network.average(state.gradient.copy_(state.master), flat.lanes, index, step, state.start)
-        self.store(flat, mean, step)
+        self.store(flat, self.mean(index, state, step), step)
         flat.shards.agreed(flat.block.names)
+
+    def mean(self, index: int, state: BlockState, step: int) -> Tensor:
+        """Prepared in scratch space, so that a broken link leaves the master weights whole."""
+        scratch = state.gradient.copy_(state.master)
+        mean = self._network.average(scratch, state.flat.lanes, index, step, state.start)
+        if not mean.sum().isfinite():
+            raise DecaError(
+                f"the clients' weights of {state.flat.block.name} are no longer finite; lower the learning rate"
+            )
+        return mean
 
     def average(self, apart: Apart, step: int) -> None:
         for index, state in apart.items():

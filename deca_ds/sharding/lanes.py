@@ -26,6 +26,10 @@ class Lane(NamedTuple):
     holders: dict[Layout, int]  # the rank that holds it under each layout
     place: slice
 
+    def chunks(self, size: int) -> list[slice]:
+        start, stop = self.place.start, self.place.stop
+        return [slice(low, min(low + size, stop)) for low in range(start, stop, size)]
+
 
 def arrange(
     pieces: Sequence[Piece], layouts: Iterable[Layout], mine: Layout, rank: int

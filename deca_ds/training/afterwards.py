@@ -9,6 +9,7 @@ from typing import Any
 from deca_ds.checkpoint.export import export
 from deca_ds.checkpoint.manifest import folders, step_of
 from deca_ds.checkpoint.resuming import Checkpoint, fingerprint
+from deca_ds.config import read_json
 from deca_ds.data.config import DataConfig
 from deca_ds.data.labels import all_labels
 from deca_ds.data.source import Source
@@ -17,7 +18,6 @@ from deca_ds.fast import fast_step
 from deca_ds.sharding import find_shards
 from deca_ds.sharding.base import Shards
 from deca_ds.training import defaults
-from deca_ds.training.config import read_json
 from deca_ds.training.evaluation import evaluate
 from deca_ds.training.output import SETTINGS, SUMMARY, checkpoints_of
 from deca_ds.training.pretrained import Pretrained, load_weights

@@ -6,6 +6,7 @@ from pathlib import Path
 from deca_ds.algorithm.topology import build_topology
 from deca_ds.data.source import check
 from deca_ds.errors import ConfigError, DataError
+from deca_ds.sites.config import read_site
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.output import Output
 
@@ -14,6 +15,8 @@ def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
     """Looks only at the files of `clients`."""
     run = config.run
     Output(run).check()
+    if run.site:
+        read_site(run.site)
     build_topology(run.topology, run.clients, run.seed)
     files = [of_client(paths, client) for client in clients for paths in (run.data, run.eval_data) if paths]
     for file in dict.fromkeys(files):

@@ -39,11 +39,13 @@ def load_data(
         sources = [Source.open(file, config.data) for file in files]
         own_labels = all_labels(source.labels for source in sources)
     with world.together():
-        labels = all_labels(world.gather(own_labels).values())
+        labels = all_labels(world.survey("their labels", own_labels))
         parts = [source.encode(tokenizer, labels, context) for source in sources]
         training, evaluation = parts if run.eval_data else hold_out(parts[0], run.seed)
 
-    common_training, common_evaluation = len(run.data) == 1, len(run.eval_data or run.data) == 1
+    common_training, common_evaluation = (
+        len(paths) == 1 and not world.site for paths in (run.data, run.eval_data or run.data)
+    )
     common = {
         "--data": common_training and training.fingerprint,
         "--eval-data": common_evaluation and evaluation.fingerprint,
@@ -58,10 +60,11 @@ def load_data(
     ranks = world.transport.shards
     before, sharers = (sum(ranks[: world.client]), sum(ranks)) if common_evaluation else (0, world.shards)
     evaluation = evaluation.select(slice(before + world.shard, None, sharers))
-    sizes, evaluated = from_clients(world, len(training)), sum(world.gather(len(evaluation)).values())
+    sizes = world.survey("their numbers of examples", len(training))
+    evaluated = sum(world.gather(len(evaluation)).values())
     return ClientData(training, evaluation, sizes, evaluated, not common_evaluation, label_counts)
 
 
 def from_clients(world: World, value: Any) -> list[Any]:
-    """Each client's `value`, in order. Collective."""
+    """The `value` of each client of this launch, in order. Collective."""
     return [value for peer, value in sorted(world.gather(value).items()) if peer.shard == 0]

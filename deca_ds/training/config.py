@@ -1,15 +1,13 @@
 """The settings of a run. Imports nothing heavy, since the command line is built from it."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings
+from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings, read_json
 from deca_ds.data.config import DataConfig
-from deca_ds.errors import ConfigError
 
 T = TypeVar("T")
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -37,6 +35,9 @@ class RunConfig(Settings):
 
     clients: Count = Field(
         description="Number of clients. May be left out where a list gives one value each."
+    )
+    site: Path | None = Field(
+        None, description="This party's site file. The command is then one client of a run between sites."
     )
     shards: list[Count] | None = Field(
         None,
@@ -103,7 +104,7 @@ class RunConfig(Settings):
     def _complete(cls, values: dict[str, Any]) -> dict[str, Any]:
         lists = {name: _as_list(name, values[name]) for name in _PER_CLIENT if values.get(name) is not None}
         longest = max(map(len, lists.values()), default=0)
-        return ({"clients": longest} if longest > 1 else {}) | values | lists
+        return ({"clients": max(1, longest)} if longest > 1 or values.get("site") else {}) | values | lists
 
     @field_validator("topology", mode="before")
     @classmethod
@@ -118,6 +119,11 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        if self.site and (self.clients > 1 or self.dirichlet or self.transport != "torch"):
+            raise ValueError(
+                "a site is one client, with its own data and links: give one file, and drop 'clients', "
+                "'dirichlet' and 'transport'"
+            )
         for name in _PER_CLIENT:
             if (count := len(getattr(self, name) or [None])) not in (1, self.clients):
                 raise ValueError(
@@ -177,18 +183,6 @@ class TrainConfig:
 
 def of_client(values: list[T], client: int) -> T:
     return values[client if len(values) > 1 else 0]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} must hold one JSON object, in braces")
-    return content
 
 
 def _as_list(name: str, value: Any) -> list[Any]:

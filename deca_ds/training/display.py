@@ -21,10 +21,12 @@ _MOST_LISTED = 8
 
 def announce(run: RunConfig, optimizer: DECA, steps: int, sizes: list[int], held_out: int | None) -> None:
     blocks, last = optimizer.blocks, optimizer.schedule.at(steps - 1)
-    graph = run.topology if isinstance(run.topology, str) else "your own"
+    graph: str = run.topology if isinstance(run.topology, str) else "your own"
+    if site := optimizer.world.site:
+        graph = f"of the sites {site.named(range(len(sizes)))}"
     trained = sum(block.size for block in blocks)
     logger.info(f"Model    {run.model}: {trained:,} parameters to train in {len(blocks)} blocks, {run.dtype}")
-    logger.info(f"Clients  {run.clients}, with {_each(sizes, '{:,}')} examples")
+    logger.info(f"Clients  {len(sizes)}, with {_each(sizes, '{:,}')} examples")
     if held_out:
         logger.info(
             f"         {held_out:,} more examples are held out for evaluation, for want of --eval-data"

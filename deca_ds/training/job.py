@@ -33,8 +33,8 @@ from deca_ds.world import World
 
 logger = logging.getLogger("deca_ds")
 
-#: Hosts may be given different commands. These settings decide when clients meet, or how they all learn.
-_COMMON = {"passes", "rounds", "max_steps", "save_every", "resume", "lr_schedule", "dtype", "weighting"}
+#: Hosts may be given different commands. These settings decide how long and how all clients learn.
+_COMMON = {"passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting"}
 
 #: The optimizer checks the blocks themselves, whichever settings gave them. A graph goes by its fingerprint.
 _FREE_ON_RESUME = {"total_steps", "overlap", "blocks", "layers_per_block", "max_block_size", "topology"}
@@ -52,7 +52,9 @@ class Job:
     ) -> None:
         self.config, self.run, self.world, self.tokenizer = config, config.run, world, pretrained.tokenizer
         run = config.run
-        require_same(world, "their settings", run.model_dump(include=_COMMON), "Give every host the same")
+        remedy = "Give every host the same"
+        require_same(world, "their checkpoints", run.model_dump(include={"save_every", "resume"}), remedy)
+        require_same(world, "their runs", run.model_dump(include=_COMMON), remedy, sites=True)
         self.data = load_data(config, self.tokenizer, pretrained.context, world)
         self.batches = Batches(
             self.data.training,
@@ -67,7 +69,7 @@ class Job:
         self.optimizer.check_weights()
         #: Seconds of this launch outside the training loop.
         self._phases = {"start-up": time.time() - psutil.Process().create_time()}
-        self.output, self._checkpoints = Output(run), checkpoints_of(run.output, world.client)
+        self.output, self._checkpoints = Output(run), checkpoints_of(run.output, world.local_client)
 
     def execute(self, interrupts: Interrupts) -> None:
         with self.output.claimed(self.world):
@@ -102,12 +104,12 @@ class Job:
         journal.count_last_bytes()
         self._save_model()
         interrupts.listening = False
-        self._summarize(progress)
+        self._summarize(progress, saver.seconds)
 
     def _begin(self, saver: Saver, identity: dict[str, Any]) -> Progress:
         """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""
         run, world, optimizer = self.run, self.world, self.optimizer
-        per_step = sum(from_clients(world, self.batches.size))
+        per_step = sum(world.survey("their batches", self.batches.size))
         blocks, inner_steps = len(optimizer.blocks), optimizer.config.inner_steps
         steps = defaults.run_length(run, blocks, inner_steps, sum(self.data.sizes) / per_step)
         progress = Progress(steps, [run.passes, run.rounds, run.max_steps], self.data.training.description)
@@ -156,21 +158,22 @@ class Job:
                     self.optimizer.shards, self.tokenizer, self.data.training.description, self.output.model
                 )
 
-    def _summarize(self, progress: Progress) -> None:
+    def _summarize(self, progress: Progress, checkpoint_seconds: float) -> None:
         world, totals = self.world, progress.totals
         scores = self._evaluate()
         summary = {
             "steps": progress.steps,
             "seconds": totals.seconds,
             "phase_seconds": self._phases,
+            "checkpoint_seconds": checkpoint_seconds,
             "tokens": totals.tokens,
-            "tokens_per_second": totals.tokens / totals.seconds,
+            "tokens_per_second": totals.tokens / totals.seconds if totals.seconds else 0.0,
             "peak_memory_bytes": max(world.gather(_peak_memory(world.device)).values()),
             "sent_bytes": totals.sent_bytes,
             "eval": scores.overall,
             "eval_clients": scores.clients if self.data.own_evaluation else None,
             "eval_before": progress.eval_before,
-            "examples": self.data.sizes,
+            "examples": from_clients(world, len(self.data.training)),
             "label_counts": self.data.label_counts,
             "passes": from_clients(world, progress.examples / len(self.data.training)),
             "blocks": [block.name for block in self.optimizer.blocks],

@@ -43,7 +43,7 @@ class Journal:
         self._optimizer, self._output, self._world = optimizer, output, optimizer.world
         self._values: list[Tensor] = []
         self._counts: list[tuple[int, int]] = []
-        self._rates: list[float] = []
+        self._steps: list[tuple[int, float]] = []
         self._steps_apart = 1
         self._sent_before = totals.sent_bytes - self._sent()
         with self._world.together():
@@ -56,11 +56,16 @@ class Journal:
         """The same on every rank."""
         return len(self._values) >= self._steps_apart
 
-    def record(self, loss: Tensor, tokens: int) -> None:
+    def record(self, step: int, loss: Tensor, tokens: int) -> None:
         """Waits neither for the device nor for any other rank."""
         self._values.append(torch.stack([loss, self._optimizer.grad_norm.to(loss)]))
         self._counts.append((tokens, self._world.transport.sent_bytes))
-        self._rates.append(self._optimizer.lr)
+        self._steps.append((step, self._optimizer.lr))
+
+    def flush(self) -> None:
+        """Write the steps since the last roll call, if there are any. Collective."""
+        if self._values:
+            self.roll_call(stop=False, save=False)
 
     def roll_call(self, stop: bool, save: bool) -> News:
         """Write the steps since the last call. What any rank asks for, all are told. Collective."""
@@ -86,7 +91,7 @@ class Journal:
         # A short run gets twenty all the same, so that its loss can be watched.
         most = min((self._optimizer.config.total_steps or 0) // 20, _MOST_STEPS_APART)
         self._steps_apart = max(1, min(int(_SECONDS_APART * steps / seconds), most))
-        self._values, self._counts, self._rates = [], [], []
+        self._values, self._counts, self._steps = [], [], []
         stop, save = map(any, zip(*(rank["requests"] for rank in ranks.values()), strict=True))
         return News(stop, save, sum(row["loss"] for row in rows) / steps)
 
@@ -98,8 +103,8 @@ class Journal:
         return sum(self._world.gather(self._world.transport.sent_bytes).values())
 
     def _row(self, ranks: dict[Any, dict[str, Any]], index: int) -> dict[str, Any]:
-        step = self._optimizer.steps - len(self._values) + index
-        position = self._optimizer.schedule.at(step)
+        step, rate = self._steps[index]
+        position = self._optimizer.schedule.at(step - 1)
         losses: dict[int, float] = defaultdict(float)
         for peer, rank in ranks.items():
             losses[peer.client] += rank["values"][index][0]
@@ -107,10 +112,10 @@ class Journal:
         self.totals.tokens += sum(rank["counts"][index][0] for rank in firsts)
         self.totals.sent_bytes = self._sent_before + sum(rank["counts"][index][1] for rank in ranks.values())
         return {
-            "step": step + 1,
+            "step": step,
             "round": position.round,
             "block": position.block,
-            "lr": self._rates[index],
+            "lr": rate,
             "loss": sum(losses.values()) / len(losses),
             "client_loss": list(losses.values()),
             "grad_norm": [rank["values"][index][1] for rank in firsts],

@@ -44,25 +44,44 @@ def train_steps(
     interrupts: Interrupts,
 ) -> None:
     optimizer, world, loss = engine.optimizer, engine.optimizer.world, math.nan
+
+    def save(*, stop: bool = False) -> None:
+        progress.loss_scaling = engine.loss_scaling
+        saver.save(asdict(progress), engine.fast.cache.state_dict())
+        if stop:
+            saver.close()
+            raise DecaError(f"interrupted, and saved at step {optimizer.steps}. Add --resume to continue")
+
+    def while_waiting(urgent: bool) -> None:
+        requests = world.gather((interrupts.requested, run.save_every != 0 and (urgent or saver.due)))
+        stop, due = map(any, zip(*requests.values(), strict=True))
+        if stop or due:
+            journal.flush()
+            save(stop=stop)
+            saver.commit()
+
+    if optimizer.membership:
+        optimizer.membership.while_waiting = while_waiting
+        optimizer.meet()
     with progress_bar(optimizer.steps, progress.steps, world.is_leader) as show:
-        for step in range(optimizer.steps + 1, progress.steps + 1):
+        while (step := optimizer.steps + 1) <= progress.steps:
             block = optimizer.blocks[optimizer.schedule.at(step - 1).block]
             _seed_dropout(run.seed, world, step)
             batch = batches.at(-(-progress.examples // batches.size))
-            journal.record(engine.step(batch), batch.tokens)
+            journal.record(step, engine.step(batch), batch.tokens)
             progress.examples += batches.size
 
-            last, scheduled = step == progress.steps, bool(run.save_every and step % run.save_every == 0)
+            last = optimizer.steps == progress.steps
+            scheduled = bool(run.save_every and step % run.save_every == 0)
+            if world.site and run.save_every != 0:
+                # The other sites will not be there to train again for a site that fails after the last step.
+                scheduled |= last or optimizer.steps != step
             if journal.due or scheduled or last:
                 news = journal.roll_call(interrupts.requested, save=run.save_every is None and saver.due)
                 loss, stop = news.loss, news.stop and not last
                 if scheduled or stop or (news.save and not last):
-                    progress.loss_scaling = engine.loss_scaling
-                    saver.save(asdict(progress), engine.fast.cache.state_dict())
-                if stop:
-                    saver.close()
-                    raise DecaError(f"interrupted, and saved at step {step}. Add --resume to continue")
-            show(step, block.name, loss)
+                    save(stop=stop)
+            show(optimizer.steps, block.name, loss)
 
 
 def _seed_dropout(seed: int, world: World, step: int) -> None:

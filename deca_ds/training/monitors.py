@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from deca_ds.config import read_json
 from deca_ds.errors import ConfigError
-from deca_ds.training.config import RunConfig, read_json
+from deca_ds.training.config import RunConfig
 
 #: Each section of DeepSpeed's file, and the package that it needs.
 SECTIONS = {"tensorboard": "tensorboard", "wandb": "wandb", "comet": "comet_ml", "csv_monitor": "csv"}

@@ -84,7 +84,9 @@ class Output:
         with world.together(), disk.writing(self.root):
             if self.writes:
                 self.summary.unlink(missing_ok=True)
-            for folder in self._saved() if self.writes else folders(checkpoints_of(self.root, world.client)):
+            for folder in (
+                self._saved() if self.writes else folders(checkpoints_of(self.root, world.local_client))
+            ):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def finished_steps(self) -> int | None:

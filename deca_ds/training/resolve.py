@@ -4,11 +4,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from deca_ds.config import DecaConfig
+from deca_ds.config import DecaConfig, read_json
 from deca_ds.data.config import DataConfig
 from deca_ds.errors import ConfigError
 from deca_ds.training import zero_config
-from deca_ds.training.config import GROUPS, RunConfig, TrainConfig, read_json
+from deca_ds.training.config import GROUPS, RunConfig, TrainConfig
 
 _GROUP_OF = {
     name: group

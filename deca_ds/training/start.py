@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
+from deca_ds.gossip.agreement import require_same_program
 from deca_ds.sharding.room import device_memory
 from deca_ds.simulation import simulate
 from deca_ds.training import defaults
@@ -21,7 +22,7 @@ from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.job import Job
 from deca_ds.training.launch import launch, threads_for
 from deca_ds.training.pretrained import Pretrained, load_model
-from deca_ds.world import World, devices, join
+from deca_ds.world import World, devices, join, join_sites
 
 logger = logging.getLogger("deca_ds")
 
@@ -39,12 +40,18 @@ def start_ranks(config: TrainConfig, argv: Sequence[str]) -> int:
 
 def run_rank(config: TrainConfig) -> None:
     run = config.run
-    world = join(run.clients, run.sizes, run.transport, run.timeout)
+    world = (
+        join_sites(run.site, run.timeout)
+        if run.site
+        else join(run.clients, run.sizes, run.transport, run.timeout)
+    )
     _prepare(config, world.is_leader, int(os.environ["LOCAL_SIZE"]))
     with world.together():
         check_inputs(config, [world.client])
         pretrained = Pretrained.open(run.model)
+    require_same_program(world, "deca-ds train")
     native = all(world.gather(defaults.has_native_bfloat16(world.device)).values())
+    native = all(world.survey("their hardware", native))
     with world.together():
         config = defaults.fit_settings(config, pretrained.hidden_size, native, world.shards)
 

@@ -6,6 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from deca_ds.errors import LinkError
+
+#: What a transfer is for: gossip, the two ways of the closing average, or a site's catching up.
+GOSSIP, UP, DOWN, FETCH = range(4)
+
 
 class Peer(NamedTuple):
     """One rank: its client, and its place among that client's ranks."""
@@ -20,7 +25,15 @@ class Stamp(NamedTuple):
     epoch: int  # of the membership
     block: int
     step: int
-    phase: int  # gossip, or a direction of the closing average
+    phase: int
+
+
+class Missed(LinkError):
+    """From a transport that outlives a lost neighbour. The post's transfers with all other peers are complete."""
+
+    def __init__(self, causes: Mapping[Peer, BaseException]) -> None:
+        super().__init__("; ".join(map(str, causes.values())))
+        self.peers = set(causes)
 
 
 class Pending(Protocol):
@@ -39,7 +52,11 @@ class Transport(ABC):
 
     @abstractmethod
     def gather(self, value: Any) -> dict[Peer, Any]:
-        """Share a small JSON value among all ranks of all clients. For start-up, saving and scores only."""
+        """Share a small JSON value among all ranks of this launch. For start-up, saving and scores only."""
+
+    def survey(self, question: str, value: Any) -> list[Any]:
+        """The `value` of each client's first rank, in this launch or not. Before training, once a `question`."""
+        return [answer for peer, answer in sorted(self.gather(value).items()) if peer.shard == 0]
 
     @abstractmethod
     def connect(self, peers: Iterable[Peer]) -> None:

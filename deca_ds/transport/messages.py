@@ -87,7 +87,8 @@ def decode(texts: Mapping[Peer, str | bytes]) -> dict[Peer, Any]:
         return values
     peer, (kind, message) = next(iter(faults.items()))
     if list(faults.values()).count([kind, message]) < len(values):
-        message = f"client {peer.client}: {message}"
+        alone = len({other.client for other in values}) == 1
+        message = f"rank {peer.shard}: {message}" if alone else f"client {peer.client}: {message}"
     known = getattr(errors, kind, None)
     error = (known if isinstance(known, type) and issubclass(known, DecaError) else DecaError)(message)
     vars(error)[_FAULT] = True

@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -17,6 +18,8 @@ from deca_ds import launcher
 from deca_ds.errors import ConfigError, DisagreementError
 from deca_ds.launcher import Placement
 from deca_ds.layout import divide
+from deca_ds.sites.config import read_site
+from deca_ds.sites.transport import SiteTransport
 from deca_ds.transport import messages, mpi_library
 from deca_ds.transport.base import Peer, Transport
 from deca_ds.transport.lone import LoneTransport
@@ -86,6 +89,19 @@ def join(
         raise
     _joined = world, transport
     return world
+
+
+def join_sites(path: str | Path, timeout: float = messages.DEFAULT_TIMEOUT) -> World:
+    """Make all of the launcher's ranks one client, and meet the other sites that the site file leads to."""
+    global _joined
+    if _joined is not None and _joined[0].site:
+        return _joined[0]
+    home = join(1, transport="gloo", timeout=timeout)
+    with home.together():
+        config = read_site(Path(path))
+    site = SiteTransport(config, home.transport, os.environ["MASTER_ADDR"], home.device, timeout)
+    _joined = World(site, home.device), "sites"
+    return _joined[0]
 
 
 def current_world() -> World:

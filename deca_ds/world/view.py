@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deca_ds.errors import DecaError, LinkError
+from deca_ds.sites.transport import SiteTransport
 from deca_ds.transport import messages
 from deca_ds.transport.base import Peer, Transport
 from deca_ds.transport.in_process import Hub, InProcessTransport
@@ -21,12 +22,20 @@ class World:
         self.clients = len(transport.shards)
         #: Ranks in this client. `transport.shards` has every client's.
         self.shards = transport.shards[self.client]
-        self.is_leader = transport.me == Peer(0, 0)
+        #: Set if this client is a site: a launch of its own, whose script knows nothing of the others'.
+        self.site = transport if isinstance(transport, SiteTransport) else None
+        #: This client's place among those of its launch, and whether this is the launch's first rank.
+        self.local_client = 0 if self.site else self.client
+        self.is_leader = (self.local_client, self.shard) == (0, 0)
         self.closed = False
 
     def gather(self, value: Any) -> dict[Peer, Any]:
-        """Share a JSON value of up to 8 MiB among all ranks of all clients."""
+        """Share a JSON value of up to 8 MiB among all ranks of this launch."""
         return self.transport.gather(value)
+
+    def survey(self, question: str, value: Any) -> list[Any]:
+        """The `value` of each client, also of other sites. Before training, and once for each `question`."""
+        return self.transport.survey(question, value)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -46,7 +55,7 @@ class World:
     def own_path(self, path: str | Path) -> Path:
         """Where this client writes what a script meant for `path`, so that no client overwrites another."""
         path, folder = Path(path), f"client-{self.client}"
-        return path if self.client == 0 or folder in path.parts else path / folder
+        return path if self.local_client == 0 or folder in path.parts else path / folder
 
     def close(self) -> None:
         """Leave the run. A rank that still waits for this one gets a `LinkError`."""

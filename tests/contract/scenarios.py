@@ -42,6 +42,8 @@ def values(world, sender, receiver, size, dtype=torch.float32):
 def set_timeout(world, seconds):
     if hasattr(world.transport, "_roster"):
         world.transport._roster.timeout = seconds
+    elif world.site:
+        world.site._board.timeout = seconds
     else:
         world.transport._timeout = seconds
 
@@ -70,6 +72,13 @@ def an_error_of_one_client_is_raised_on_all_even_past_a_gather(world):
     with pytest.raises(DataError, match=r"^same everywhere$"), world.together():
         raise DataError("same everywhere")
     assert set(world.gather("in step").values()) == {"in step"}
+
+
+@scenario
+def a_survey_gives_every_clients_answer_in_order(world):
+    assert world.survey("a question", {"from": world.client}) == [
+        {"from": client} for client in range(CLIENTS)
+    ]
 
 
 @scenario
@@ -168,7 +177,7 @@ def data_moves_while_the_caller_does_not_wait(world):
 @scenario
 def waiting_for_a_slow_neighbour_does_not_spin(world):
     peer, data = Peer(world.client ^ 1, 0), torch.zeros(2, 1000, device=world.device)
-    world.gather(None)
+    _barrier(world, "idle")
     before = time.process_time()
     time.sleep(world.client % 2)
     world.transport.post(STAMP, {peer: data[0]}, {peer: data[1]}).wait()
@@ -217,8 +226,9 @@ def a_client_that_has_left_is_named_without_waiting_for_the_timeout(world):
     if world.client == 2:
         with pytest.raises(LinkError, match=r"lost client 3"):
             settle(world, world.transport.post(STAMP, {}, {Peer(3, 0): torch.zeros(5, device=world.device)}))
-    with pytest.raises(LinkError, match=r"lost .*client"):
-        _barrier(world)
+    if not world.site:  # where the others go on
+        with pytest.raises(LinkError, match=r"lost .*client"):
+            _barrier(world, "after")
 
 
 def run_all(world, skipped=()):
@@ -228,7 +238,7 @@ def run_all(world, skipped=()):
     world.transport.connect(others(world))
     for name, function in SCENARIOS.items():
         if name not in skipped:
-            _barrier(world)
+            _barrier(world, name)
             try:
                 function(world)
                 outcomes[name] = None
@@ -238,9 +248,12 @@ def run_all(world, skipped=()):
     return outcomes
 
 
-def _barrier(world):
-    # Past the transport's own gather, which over NCCL repeats the error of a broken link.
-    getattr(world.transport, "_roster", world).gather(None)
+def _barrier(world, name):
+    if hasattr(world.transport, "_roster"):
+        # Past the transport's own gather, which over NCCL repeats the error of a broken link.
+        world.transport._roster.gather(None)
+    else:
+        world.survey(name, None)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import networkx as nx
 import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.loopback_sites import write_sites
 from deca_ds.algorithm.topology import build_topology
 from deca_ds.errors import LinkError
 from deca_ds.transport.base import Peer
@@ -19,9 +21,15 @@ from tests.contract import scenarios
 from tests.contract.scenarios import CLIENTS, SCENARIOS, STAMP
 from tests.contract.strict_nccl import join_strictly
 from tests.ranks import run_ranks
+from tests.sites.network import in_threads, site_world
 
 # NCCL has no answer to a wrong size but the timeout.
 NOT_FOR_NCCL = ["a_wrong_size_is_refused_by_name_and_overruns_nothing"]
+# Each site is a launch of its own.
+NOT_FOR_SITES = [
+    "gather_returns_every_value_in_rank_order",
+    "an_error_of_one_client_is_raised_on_all_even_past_a_gather",
+]
 
 
 def launch_scenarios(launcher, transport, skipped=()):
@@ -45,6 +53,10 @@ def outcomes(transport):
     if transport == "in-process":
         with ThreadPoolExecutor(CLIENTS) as pool:
             return list(pool.map(scenarios.run_all, local_worlds(CLIENTS, timeout=120)))
+    if transport == "sites":
+        with tempfile.TemporaryDirectory() as folder:
+            files = write_sites(Path(folder), nx.complete_graph(CLIENTS), dial_only=[2], deadline=30)
+            return in_threads(lambda file: scenarios.run_all(site_world(file), NOT_FOR_SITES), files)
     if transport == "mpi":
         return launch_scenarios(["mpiexec.gforker", "-n", str(CLIENTS), sys.executable, "-m"], "mpi")
     return run_ranks(CLIENTS, _over_gloo if transport == "gloo" else _over_strict_nccl)
@@ -54,9 +66,9 @@ def outcomes(transport):
     ("transport", "name"),
     [
         (transport, name)
-        for transport in ("in-process", "gloo", "mpi", "strict-nccl")
+        for transport in ("in-process", "gloo", "mpi", "strict-nccl", "sites")
         for name in SCENARIOS
-        if transport != "strict-nccl" or name not in NOT_FOR_NCCL
+        if name not in {"strict-nccl": NOT_FOR_NCCL, "sites": NOT_FOR_SITES}.get(transport, ())
     ],
 )
 def test_contract(transport, name):

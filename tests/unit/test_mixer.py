@@ -90,6 +90,24 @@ def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares,
     ]
 
 
+@pytest.mark.parametrize("compression", CODECS)
+@pytest.mark.parametrize("sick", range(3))
+def test_values_that_are_not_finite_are_left_out_of_gossip_and_of_the_average(compression, sick):
+    codec, spoilt = CODECS[compression], {}
+
+    def job(mixer, x, start):
+        x[5] = torch.inf if mixer.client == sick else x[5]
+        pull, coding = torch.empty(SIZE), codec and (codec, start, torch.zeros(SIZE))
+        spoilt[mixer.client] = mixer.gossip(x, pull, LANES, STAMP, 0, coding).item()
+        assert pull.isfinite().all()
+        mixer.average(x, LANES, STAMP, codec and (codec, start))
+
+    before, after = on_clients("complete", [1.0] * 3, job)
+    healthy = [client for client in range(3) if client != sick]
+    assert spoilt == {0: 1, 1: 1, 2: 1} and (after == after[0]).all()
+    assert (after[0] - before[healthy].mean(0))[:128].abs().max() < (8e-3 if codec else 1e-6)
+
+
 def test_error_feedback_makes_the_pull_right_on_average():
     def pulls(codec):
         def job(mixer, x, start):

@@ -10,6 +10,7 @@ from torch import nn
 
 import deca_ds
 from deca_ds.errors import CheckpointError, ConfigError, DecaError
+from deca_ds.transport.base import GOSSIP
 from tests import reference, toys
 from tests.reference import distance
 
@@ -147,6 +148,23 @@ def test_a_gradient_that_is_not_finite_never_spreads(caplog):
 def test_gradients_that_stay_infinite_stop_the_run():
     with pytest.raises(DecaError, match="no finite gradient"):
         simulated(2, 70, lambda step: torch.inf)
+
+
+def test_messages_that_stay_infinite_stop_the_run(monkeypatch):
+    def run(model, world):
+        post = world.transport.post
+
+        def spoiling(stamp, sends, receives):
+            bad = world.client == 1 and stamp.phase == GOSSIP
+            return post(
+                stamp, {peer: data * torch.nan if bad else data for peer, data in sends.items()}, receives
+            )
+
+        monkeypatch.setattr(world.transport, "post", spoiling)
+        toys.Client(model, "plain", world=world, inner_steps=33).train(70)
+
+    with pytest.raises(DecaError, match="client 0 has been sent values that are not finite in 64 exchanges"):
+        deca_ds.simulate(toys.toy(), 2, run)
 
 
 def test_a_run_too_short_for_its_blocks_says_so_at_the_start(caplog):

@@ -1,0 +1,77 @@
+"""Site files for a graph on one machine, with links that can be cut."""
+
+import json
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from threading import Thread
+
+import networkx as nx
+
+from deca_ds.sites.config import SITE_FILE, create_site
+
+
+class Wires:
+    """Relays every connection. Those of the sites in `cut` fall silent, as when a cable is pulled."""
+
+    def __init__(self) -> None:
+        self.cut: set[int] = set()
+
+    def to(self, address: str, ends: set[int]) -> str:
+        host, port = address.split(":")
+        listener = socket.create_server((host, 0))
+
+        def accept() -> None:
+            while True:
+                near = listener.accept()[0]
+                try:
+                    far = socket.create_connection((host, int(port)))
+                except OSError:
+                    near.close()
+                    continue
+                for pair in ((near, far), (far, near)):
+                    Thread(target=self._carry, args=(*pair, ends), daemon=True).start()
+
+        Thread(target=accept, daemon=True).start()
+        return f"{host}:{listener.getsockname()[1]}"
+
+    def _carry(self, source: socket.socket, target: socket.socket, ends: set[int]) -> None:
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(2**20):
+                while ends & self.cut:
+                    time.sleep(0.05)
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+        source.close()
+
+
+def write_sites(
+    folder: Path,
+    graph: nx.Graph,
+    *,
+    dial_only: Collection[int] = (),
+    deadline: float = 60,
+    host: str = "127.0.0.1",
+    wires: Wires | None = None,
+) -> list[Path]:
+    ports = {site: socket.create_server((host, 0)) for site in graph if site not in dial_only}
+    addresses = {site: f"{host}:{port.getsockname()[1]}" for site, port in ports.items()}
+    entries = {
+        site: create_site(folder / f"site-{site}", f"site-{site}", addresses.get(site)) for site in graph
+    }
+    files = [folder / f"site-{site}" / SITE_FILE for site in sorted(graph)]
+    for site, file in enumerate(files):
+        neighbours = [
+            entries[other].model_dump()
+            | ({"address": wires.to(addresses[other], {site, other})} if wires and other in addresses else {})
+            for other in graph[site]
+        ]
+        own = {"name": f"site-{site}", "listen": addresses.get(site), "deadline": deadline}
+        file.write_text(json.dumps(own | {"neighbours": neighbours}))
+    for port in ports.values():
+        port.close()
+    return files

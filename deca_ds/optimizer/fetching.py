@@ -1,0 +1,70 @@
+"""Copying agreed blocks from a neighbouring site, whichever way the two shard them."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from torch import Tensor
+
+from deca_ds.sharding.base import Layout
+from deca_ds.sharding.state import FlatBlock
+from deca_ds.sites.transport import SiteTransport, raw_bytes
+from deca_ds.transport.base import FETCH, Missed, Peer, Stamp
+
+#: Elements in one transfer: the most that a broken link can cost.
+CHUNK = 2**24
+
+
+class Fetcher:
+    def __init__(
+        self, site: SiteTransport, flats: Sequence[FlatBlock], layouts: Sequence[Layout], versions: list[int]
+    ) -> None:
+        """`versions` names the weights that the model holds, and changes before they do."""
+        self._site, self._flats, self._layouts, self._versions = site, flats, layouts, versions
+        #: By block and version: the copy that each client is fetching, and the one that this rank is.
+        self._lent: dict[int, tuple[tuple[int, int], Tensor]] = {}
+        self._draft: tuple[tuple[int, int], Tensor, set[int]] | None = None
+        site.serve(self._lend)
+
+    def fetch(self, block: int, version: int, donors: Iterable[int]) -> Tensor | None:
+        """This rank's elements, if all of the site's ranks got theirs. Another try goes on where this one ended."""
+        flat = self._flats[block]
+        if self._draft is None or self._draft[0] != (block, version):
+            self._draft = (block, version), flat.load_compact().cpu(), set()
+        _, values, done = self._draft
+        for donor in donors:
+            with suppress(Missed):
+                for shard, places in self._chunks(flat, donor).items():
+                    for index, place in enumerate(places):
+                        if place.start not in done:
+                            inbox = {Peer(donor, shard): values[place]}
+                            self._site.post(Stamp(version, block, index, FETCH), {}, inbox).wait()
+                            if values[place].isfinite().all():
+                                done.add(place.start)
+        complete = len(done) == sum(map(len, self._chunks(flat, self._site.me.client).values()))
+        if not all(self._site.gather(complete).values()):
+            return None
+        self._draft = None
+        return values.to(flat.device)
+
+    def forget(self) -> None:
+        self._lent.clear()
+
+    def _lend(self, peer: Peer, stamp: Stamp) -> memoryview | None:
+        """On the links' thread, while training goes on."""
+        wanted, held = (stamp.block, stamp.epoch), self._lent.get(peer.client)
+        if held is None or held[0] != wanted:
+            if self._versions[stamp.block : stamp.block + 1] != [stamp.epoch]:
+                return None
+            held = wanted, self._flats[stamp.block].load_compact().cpu()
+            if self._versions[stamp.block] != stamp.epoch:
+                return None
+            self._lent[peer.client] = held
+        places = self._chunks(self._flats[stamp.block], peer.client).get(peer.shard, [])
+        return raw_bytes(held[1][places[stamp.step]]) if stamp.step < len(places) else None
+
+    def _chunks(self, flat: FlatBlock, client: int) -> dict[int, list[slice]]:
+        """By the client's rank that holds them, in an order that this rank and that one share."""
+        chunks: dict[int, list[slice]] = {}
+        for lane in flat.lanes:
+            chunks.setdefault(lane.holders[self._layouts[client]], []).extend(lane.chunks(CHUNK))
+        return chunks

@@ -1,0 +1,1 @@
+"""Clients that share no launcher, network or disk: secure links, and agreement on who is still there."""

@@ -1,0 +1,206 @@
+"""The transport between sites. Each site is a launch of its own, and a lost one does not stop the others."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deca_ds.errors import DecaError, LinkError
+from deca_ds.sites.channel import Source
+from deca_ds.sites.config import KeyPair, SiteConfig, read_keys
+from deca_ds.sites.gateway import Gateway, Outlook, Roll
+from deca_ds.sites.links import Links
+from deca_ds.sites.switchboard import Switchboard
+from deca_ds.transport import messages
+from deca_ds.transport.background import Later, Worker
+from deca_ds.transport.base import Missed, Peer, Pending, Stamp, Transport
+from deca_ds.transport.launched import deliver, host_buffer, to_host
+
+log = logging.getLogger("deca_ds")
+
+#: Seconds for which the first rank keeps the others waiting without a word.
+_GLANCE = 0.5
+
+
+class SiteTransport(Transport):
+    """`gather` stays within the site. Unless noted, a method is collective among the site's ranks."""
+
+    def __init__(
+        self, config: SiteConfig, home: Transport, host: str, device: torch.device, timeout: float
+    ) -> None:
+        """`home` joins this site's ranks as its only client, and they reach the first of them at `host`."""
+        self.me, self.sent_bytes, self.timeout = home.me, 0, timeout
+        self.deadline = config.deadline
+        self._home, self._worker = home, Worker(device)
+        self._board = self._open(config, host)
+        try:
+            self.roll = Roll(**self._await("to come up", self._call_roll))
+            self.me = Peer(self.roll.keys.index(self._first(lambda gateway: gateway.key)), home.me.shard)
+        except BaseException:
+            self._board.stop()
+            raise
+        self.shards = tuple(self.roll.shards)
+        with self._board.access():
+            self._board.connect(self.me, self.roll)
+
+    def gather(self, value: Any) -> dict[Peer, Any]:
+        return {self.me._replace(shard=peer.shard): item for peer, item in self._home.gather(value).items()}
+
+    def survey(self, question: str, value: Any) -> list[Any]:
+        """A site that returns finds the answers waiting, whoever is still there."""
+
+        def collect(gateway: Gateway) -> tuple[Any, list[str]]:
+            answers = gateway.answers(question)
+            return list(answers.values()), [
+                name for i, name in enumerate(self.roll.names) if i not in answers
+            ]
+
+        self._first(lambda gateway: gateway.answer(question, value))
+        return list(self._await(f"to state {question}", collect))
+
+    def connect(self, peers: Iterable[Peer]) -> None:
+        """Links open by themselves, and again after every break."""
+
+    def post(self, stamp: Stamp, sends: Mapping[Peer, Tensor], receives: Mapping[Peer, Tensor]) -> Pending:
+        outgoing = dict(zip(sends, to_host(sends.values()), strict=True))
+        incoming = {peer: host_buffer(tensor) for peer, tensor in receives.items()}
+        with self._board.access():
+            self._board.active, channels = True, self._board.channels
+            received = {
+                channels[peer].receive(stamp, raw_bytes(data)): peer for peer, data in incoming.items()
+            }
+            sent = {channels[peer].send(stamp, raw_bytes(data)): peer for peer, data in outgoing.items()}
+
+        def finish() -> None:
+            wait([*sent, *received])
+            arrived = {peer: sends[peer] for transfer, peer in sent.items() if not transfer.exception()}
+            self.sent_bytes += messages.wire_bytes(arrived)
+            for transfer, peer in received.items():
+                if not transfer.exception():
+                    deliver(incoming[peer], receives[peer])
+            if errors := {
+                peer: error for one, peer in (sent | received).items() if (error := one.exception())
+            }:
+                raise Missed(errors)
+
+        return Later(finish)
+
+    def background(self, job: Callable[[], None]) -> Pending:
+        return self._worker.submit(job)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._worker.close()
+        self._home.close()
+
+    def hang_up(self) -> None:
+        """Leave the other sites. Not collective."""
+        self._board.stop()
+
+    def declare(self, **changes: Any) -> None:
+        """Change this site's `Vote`. Only the first rank's call counts."""
+        with self._board.access():
+            if self._board.gateway:
+                self._board.gateway.declare(**changes)
+
+    def look(self, until: Callable[[Outlook], bool] = lambda outlook: True) -> Outlook:
+        """The outlook as soon as `until` holds, or else after a moment."""
+
+        def glance(gateway: Gateway) -> dict[str, Any]:
+            self._board.active = True
+            self._board.changed.wait_for(lambda: until(gateway.outlook()), min(_GLANCE, self.deadline / 5))
+            return gateway.outlook().model_dump(mode="json")
+
+        return Outlook(**self._first(glance))
+
+    def abandon(self, epoch: int) -> list[int]:
+        """Fail and refuse this rank's transfers up to this epoch, and name the clients that it blames."""
+        with self._board.access():
+            for channel in self._board.channels.values():
+                channel.abandon(epoch)
+            return [
+                peer.client for peer, channel in self._board.channels.items() if channel.blamed_in == epoch
+            ]
+
+    def serve(self, source: Source) -> None:
+        """Answer this rank's neighbours' fetches, from another thread."""
+        with self._board.access():
+            self._board.source = source
+
+    def named(self, clients: Iterable[int]) -> str:
+        return ", ".join(self.roll.names[client] for client in sorted(clients))
+
+    def _open(self, config: SiteConfig, host: str) -> Switchboard:
+        patience, links = min(config.deadline / 2, 15), None
+        try:
+            if self.me.shard:
+                keys, inside = KeyPair.new(), None
+            else:
+                keys = read_keys(config)
+                links = Links(
+                    keys, {other.public_key: other.address for other in config.neighbours}, patience
+                )
+                if config.listen:
+                    links.listen(config.listen)
+                inside = links.listen(f"{host}:*") if self._home.shards != (1,) else None
+            told: Any = [keys.public, inside]
+        except DecaError as error:
+            if links:
+                links.close()
+            told = messages.fault(error)
+        ranks, addresses = map(list, zip(*self._home.gather(told).values(), strict=True))
+        if links:
+            for key in ranks[1:]:
+                links.admit(key)
+        board = Switchboard(
+            links or Links(keys, {ranks[0]: addresses[0]}, patience), ranks, config.deadline, self.timeout
+        )
+        if links:
+            board.gateway = Gateway(config, keys.public, len(ranks), board.send)
+        board.start()
+        return board
+
+    @staticmethod
+    def _call_roll(gateway: Gateway) -> tuple[Any, list[str]]:
+        roll = gateway.call_roll()
+        return (roll.model_dump(), []) if isinstance(roll, Roll) else (None, roll)
+
+    def _await(self, purpose: str, collect: Callable[[Gateway], tuple[Any, list[str]]]) -> Any:
+        """`collect` gives a result, and the names of the sites that it still lacks."""
+        began, reminder = time.monotonic(), 5
+
+        def glance(gateway: Gateway) -> tuple[Any, list[str], float]:
+            self._board.changed.wait_for(lambda: not collect(gateway)[1], _GLANCE)
+            return *collect(gateway), time.monotonic() - began
+
+        while True:
+            result, missing, waited = self._first(glance)
+            if not missing:
+                return result
+            if waited > self.timeout:
+                raise LinkError(
+                    f"waited {self.timeout:g} s for {', '.join(missing)} {purpose}. Check the links with "
+                    "`deca-ds doctor --site FILE` at both ends, or raise the timeout"
+                )
+            if waited > reminder and not self.me.shard:
+                log.warning("Waiting for %s %s.", ", ".join(missing), purpose)
+                reminder *= 4
+
+    def _first(self, action: Callable[[Gateway], Any]) -> Any:
+        """Run on the first rank, and give all ranks the JSON result or the error."""
+        result = None
+        if gateway := self._board.gateway:
+            try:
+                with self._board.access():
+                    result = action(gateway)
+            except DecaError as error:
+                result = messages.fault(error)
+        return next(iter(self._home.gather(result).values()))
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())

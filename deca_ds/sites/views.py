@@ -1,0 +1,100 @@
+"""What the next view should be: who has dropped out, who comes back, and whether the closing average holds."""
+
+import secrets
+from collections.abc import Collection
+
+import networkx as nx
+
+from deca_ds.sites.council import Votes
+from deca_ds.sites.wire import Report, View
+
+#: Versions of a block: being trained, and not yet trained. All others are random.
+CHANGING, ORIGINAL = 0, 1
+
+
+def new_version() -> int:
+    return 2 + secrets.randbits(48)
+
+
+def members_among(view: View, votes: Votes) -> list[int]:
+    """Those of the view's members that have neither restarted nor given up."""
+    return [
+        site
+        for site, vote in sorted(votes.items())
+        if site in view.members
+        and view.voters[site] == vote.life
+        and not (vote.standing and vote.standing.epoch >= view.epoch)
+    ]
+
+
+def reports_among(view: View, votes: Votes) -> dict[int, Report]:
+    reports = {site: votes[site].report for site in members_among(view, votes)}
+    return {site: report for site, report in reports.items() if report and report.epoch == view.epoch}
+
+
+def must_retry(view: View, votes: Votes) -> bool:
+    """Whether most members have ended their attempt at the closing average, and it has failed."""
+    reports = reports_among(view, votes)
+    return 2 * len(reports) > len(members_among(view, votes)) and not all(r.ok for r in reports.values())
+
+
+def next_view(view: View, votes: Votes, sites: int, working: Collection[int], overdue: bool) -> View | None:
+    """None while it is too early. `votes` are of the sites that are alive; `overdue` says that `must_retry` has
+    held for a whole deadline."""
+    members, reports = members_among(view, votes), reports_among(view, votes)
+    graph = nx.empty_graph(votes)
+    graph.add_edges_from((i, j) for i in votes for j in votes[i].links if j in votes and i in votes[j].links)
+    if not members:
+        return _founded(view, votes, graph) if len(votes) == sites else None
+    late = set(members) - set(reports)
+    if 2 * len(reports) <= len(members) or (late.intersection(working) and not overdue):
+        return None
+
+    failed = not all(report.ok for report in reports.values())
+    if failed and view.outcome == "retry":
+        # Edges only go from here on, so the attempts come to an end even beside a faulty neighbour.
+        graph.remove_edges_from(set(map(_ordered, graph.edges)) - set(view.edges))
+        graph.remove_edges_from((site, other) for site, report in reports.items() for other in report.blamed)
+    kept = _largest_part(graph, reports)
+    if failed and view.outcome != "retry" and len(kept) < len(reports) and not overdue:
+        return None  # after a split, links come back one by one
+
+    closed, joining, versions = all(reports[site].ok for site in kept), [], list(view.versions)
+    report = reports[kept[0]]
+    if closed:
+        versions[report.block] = new_version()
+        ready = (site for site, vote in votes.items() if vote.standing and vote.standing.ready)
+        joining = sorted(site for site in ready if site not in kept and set(graph[site]).intersection(kept))
+    changes = {"outcome": "closed" if closed else "retry", "step": report.step, "versions": versions}
+    return _successor(view, votes, graph, kept + joining, joining=joining, **changes)
+
+
+def _founded(view: View, votes: Votes, graph: nx.Graph) -> View | None:
+    """With no member left, the sites that have come furthest carry on, and the others catch up with them."""
+    standings = {
+        site: v.standing for site, v in votes.items() if v.standing and v.standing.epoch == view.epoch
+    }
+    if len(standings) < len(votes) or not nx.is_connected(graph):
+        return None
+    merit = {site: (standing.whole, standing.step, standing.versions) for site, standing in standings.items()}
+    _, step, versions = best = max(merit.values())
+    members = _largest_part(graph, [site for site in votes if merit[site] == best])
+    return _successor(view, votes, graph, members, outcome="founded", step=step, versions=versions)
+
+
+def _successor(view: View, votes: Votes, graph: nx.Graph, members: list[int], **changes: object) -> View:
+    voters = {site: vote.life for site, vote in votes.items()}
+    edges = sorted(map(_ordered, graph.subgraph(members).edges))
+    return View.model_validate(
+        {"epoch": view.epoch + 1, "voters": voters, "members": sorted(members), "edges": edges} | changes
+    )
+
+
+def _largest_part(graph: nx.Graph, sites: Collection[int]) -> list[int]:
+    return min(
+        map(sorted, nx.connected_components(graph.subgraph(sites))), key=lambda part: (-len(part), part)
+    )
+
+
+def _ordered(edge: tuple[int, int]) -> tuple[int, int]:
+    return min(edge), max(edge)

@@ -1,0 +1,144 @@
+"""Sites as threads that train the toy model, while their links and lives follow a script."""
+
+import copy
+import random
+import time
+from threading import Event, Lock
+from typing import NamedTuple
+from unittest.mock import patch
+
+import deca_ds
+from benchmarks.loopback_sites import write_sites
+from deca_ds.sites.config import read_keys, read_site
+from deca_ds.sites.links import Links
+from tests import toys
+from tests.sites.network import in_thread, site_world
+
+DEADLINE = 0.5
+STEPS = 48
+_BUILDING = Lock()
+
+
+class Fault(NamedTuple):
+    """Begins as `site` sends its n-th piece of a tensor, so in the middle of a gossip or a closing average."""
+
+    kind: str  # "kill", "hang", or "cut", which parts `group` from all others
+    site: int
+    piece: int
+    seconds: float
+    group: tuple[int, ...] = ()
+
+
+class Killed(Exception):
+    pass
+
+
+class Story:
+    def __init__(
+        self, folder, graph, faults=(), *, loss=0.0, seed=0, deadline=DEADLINE, dial_only=(), **settings
+    ):
+        self.files = write_sites(folder, graph, deadline=deadline, dial_only=dial_only)
+        self.settings = toys.SETTINGS | {"total_steps": STEPS} | settings
+        #: The steps that each site took itself, over all its lives, and those at which it was told to save.
+        self.taken = [[] for _ in self.files]
+        self.saves = [[] for _ in self.files]
+        self._sites = {read_keys(read_site(file)).public: site for site, file in enumerate(self.files)}
+        self._faults, self._began, self._pieces = list(faults), {}, [0] * len(self.files)
+        self._loss, self._chance, self._deadline = loss, random.Random(seed), deadline
+        self._dead, self._ending, self._lock = set(), Event(), Lock()
+
+    def run(self, timeout=120):
+        """Each site's final weights."""
+        send = Links.send
+
+        def unreliably(links, key, head, body=b""):
+            if self._passes(self._sites[links.keys.public], self._sites[key], b'"kind":"data"' in head):
+                send(links, key, head, body)
+
+        with (
+            patch.object(Links, "send", unreliably),
+            patch.object(Links, "_open", self._opening(Links._open)),
+        ):
+            return [
+                site.result(timeout)
+                for site in [in_thread(self._lives, site) for site in self._sites.values()]
+            ]
+
+    def _opening(self, real):
+        def open_message(links, key, *message):
+            if not self._parted(self._sites[links.keys.public], self._sites[key]):
+                yield from real(links, key, *message)
+
+        return open_message
+
+    def _passes(self, sender, receiver, piece):
+        with self._lock:
+            self._pieces[sender] += piece
+            for fault in self._faults:
+                due = fault.site == sender and self._pieces[sender] >= fault.piece
+                if due and fault not in self._began and not self._ending.is_set():
+                    self._began[fault] = time.monotonic()
+                    self._dead |= {sender} if fault.kind == "kill" else set()
+        return not self._parted(sender, receiver) and self._chance.random() >= self._loss
+
+    def _current(self, kind):
+        now = time.monotonic()
+        return [f for f, began in list(self._began.items()) if f.kind == kind and now < began + f.seconds]
+
+    def _parted(self, first, second):
+        cut = any((first in fault.group) != (second in fault.group) for fault in self._current("cut"))
+        return cut or bool(self._dead & {first, second})
+
+    def _lives(self, site):
+        saved = None
+        while True:
+            world = site_world(self.files[site])
+            try:
+                return self._train(site, world, saved)
+            except Killed as death:
+                (saved,) = death.args
+            finally:
+                world.close()
+            while any(fault.site == site for fault in self._current("kill")):
+                time.sleep(0.01)
+            self._dead.discard(site)
+
+    def _train(self, site, world, saved):
+        with _BUILDING:
+            model = toys.toy()
+        optimizer = deca_ds.DECA(model, world=world, **self.settings)
+        if saved:
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+
+        def pause(save):
+            nonlocal saved
+            if site in self._dead:
+                raise Killed(saved)
+            if save:
+                saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+
+        def while_waiting(urgent):
+            pause(urgent)
+            self.saves[site] += [optimizer.steps] * urgent
+
+        optimizer.membership.while_waiting = while_waiting
+        while optimizer.steps < STEPS:
+            pause(save=optimizer.steps % 7 == site)
+            while any(fault.site == site for fault in self._current("hang")):
+                time.sleep(0.01)
+            if optimizer.steps == STEPS - 1 and not self._recovered():
+                time.sleep(0.01)
+                continue
+            self.taken[site].append(optimizer.steps)
+            toys.loss_of(model, site % 4, optimizer.steps).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return copy.deepcopy(model.state_dict())
+
+    def _recovered(self):
+        """A site that is away when the run ends cannot get the model, so the end waits for the faults to pass."""
+        with self._lock:
+            self._ending.set()
+            ends = [began + fault.seconds for fault, began in self._began.items()]
+        return not self._dead and time.monotonic() > max(ends, default=0) + 2 * self._deadline
