@@ -83,24 +83,25 @@ class Trials:
         return self._now() - start
 
     def command_line(self, stage: int) -> float:
-        from deca_ds.cli.main import main
+        from deca_ds.training.resolve import resolve
+        from deca_ds.training.start import run_rank
 
         output, config = self.file.with_suffix(f".{stage}"), self.file.with_suffix(f".{os.getpid()}.json")
         config.write_text(json.dumps({"zero_optimization": {"stage": stage}, "optimizer": {"type": "DECA"}}))
-        flags = {
+        settings = {
             "model": self.name,
-            "data": self.file,
-            "eval-data": self.file.with_name("held-out.jsonl"),
+            "data": [str(self.file)],
+            "eval_data": [str(self.file.with_name("held-out.jsonl"))],
             "output": output,
             "clients": self.world.clients,
-            "batch-size": self.batch_size,
-            "max-steps": self.steps,
-            "layers-per-block": LAYERS_PER_BLOCK,
+            "batch_size": self.batch_size,
+            "max_steps": self.steps,
+            "layers_per_block": LAYERS_PER_BLOCK,
             "dtype": "float32",
+            "max_grad_norm": 1.0,
             "deepspeed_config": config,
         }
-        if main(["train", *(f"--{flag}={value}" for flag, value in flags.items())]):
-            raise SystemExit(1)
+        run_rank(resolve(settings, None))
         self.world.gather(None)
         return float(json.loads((output / "summary.json").read_text())["seconds"])
 
@@ -122,6 +123,7 @@ class Trials:
             num_train_epochs=1,
             learning_rate=LR,
             save_strategy="no",
+            disable_tqdm=True,
             deepspeed=self._config(stage),
         )
         Trainer(self._model(fast), args, self.collate, self.rows, callbacks=[clock]).train()

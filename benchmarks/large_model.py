@@ -1,9 +1,10 @@
 """Peak memory of a 1.5B-parameter model (Qwen2-1.5B's shapes, random weights) under ZeRO-3.
 
-    MALLOC_MMAP_THRESHOLD_=16777216 deepspeed --num_gpus 2 --master_addr 127.0.0.1 benchmarks/large_model.py
+    export MALLOC_MMAP_THRESHOLD_=16777216 THP_MEM_ALLOC_ENABLE=1
+    deepspeed --num_gpus 2 --master_addr 127.0.0.1 benchmarks/large_model.py
 
 One client of all the launcher's ranks takes two steps on each of the first blocks. On a CPU the threshold keeps
-gathered layers out of glibc's heap, where each would leave a hole of its size.
+gathered layers out of glibc's heap, where each would leave a hole of its size; huge pages speed that up.
 """
 
 import resource

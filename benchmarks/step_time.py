@@ -12,9 +12,9 @@ from typing import NamedTuple, get_args
 from deca_ds.algorithm.schedule import INNER_STEPS, Position
 from deca_ds.algorithm.topology import Topology, build_topology
 from deca_ds.config import Compression, DecaConfig, GraphName
-from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import chunk_size
 from deca_ds.gossip.network import gossips_at
+from deca_ds.planning.traffic import payload
 
 
 class Job(NamedTuple):
@@ -37,11 +37,10 @@ def compute_seconds(job: Job, tflops: float) -> float:
 def network_seconds(job: Job, link: tuple[float, float], topology: Topology, config: DecaConfig) -> float:
     rate, round_trip = link
     clients = range(topology.clients)
-    chunks = math.ceil(job.block / job.gpus / chunk_size(topology))
 
-    def exchange(compression: Compression, copies: int, hops: int) -> float:
-        codec = CODECS[compression]
-        sending = copies * 8 * (codec.message_size(job.block) if codec else 4 * job.block) / rate
+    def exchange(elements: int, compression: Compression, copies: int, hops: int) -> float:
+        chunks = math.ceil(elements / job.gpus / chunk_size(topology))
+        sending = copies * 8 * payload(elements, compression) / rate
         return max(sending, chunks * round_trip / 2) + (hops - 1) * sending / chunks + hops * round_trip
 
     def depth(client: int) -> int:
@@ -52,10 +51,12 @@ def network_seconds(job: Job, link: tuple[float, float], topology: Topology, con
 
     visit = [Position(0, 0, 0, inner, INNER_STEPS) for inner in range(INNER_STEPS)]
     gossips = sum(gossips_at(position, config, topology.clients) for position in visit)
-    seconds = gossips * exchange(config.compression, max(len(topology.targets(i, 0)) for i in clients), 1)
+    share = job.block // config.gossip_every if config.stagger else job.block
+    degree = max(len(topology.targets(i, 0)) for i in clients)
+    seconds = gossips * exchange(share, config.compression, degree, 1)
     if config.closing_average:
         children = max(len(topology.children(i)) for i in clients)
-        seconds += 2 * exchange(config.closing_compression, children, max(map(depth, clients)))
+        seconds += 2 * exchange(job.block, config.closing_compression, children, max(map(depth, clients)))
     return seconds / INNER_STEPS
 
 
