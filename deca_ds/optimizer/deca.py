@@ -22,12 +22,17 @@ from deca_ds.optimizer import saving
 from deca_ds.optimizer.health import Health
 from deca_ds.optimizer.membership import Membership
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
-from deca_ds.optimizer.planning import RATES, agree_on_blocks, check_for_sites, group_indices
+from deca_ds.optimizer.planning import (
+    RATES,
+    agree_on_blocks,
+    agree_with_sites,
+    check_for_sites,
+    group_indices,
+)
 from deca_ds.optimizer.weights import Apart, Weights
 from deca_ds.sharding import find_shards
 from deca_ds.sharding.base import Shards
 from deca_ds.sharding.state import BlockState, FlatBlock
-from deca_ds.sites.views import CHANGING
 from deca_ds.transport.base import Pending
 from deca_ds.world import World, current_world
 
@@ -166,10 +171,7 @@ class DECA(torch.optim.Optimizer):
             return
         state, step, position = self._open(), self.steps, self.schedule.at(self.steps)
         if self.membership:
-            self.membership.versions[position.block] = CHANGING
-            # The last step closes its block, since sites do not meet afterwards.
-            left = (self.config.total_steps or 0) - step
-            position = position._replace(length=min(position.length, position.inner + left))
+            position = self.membership.visit(position, (self.config.total_steps or 0) - step)
         if not state.has_gradient:
             state.add_gradients()
         divisor = self._health.measure(state.gradient, self.loss_scale, self.config.max_grad_norm)
@@ -226,20 +228,11 @@ class DECA(torch.optim.Optimizer):
         """
         before = self.steps
         if self.membership and not self.membership.view:
-            if self.config.total_steps is None:
-                raise ConfigError(
-                    "sites must know when the run ends; set 'total_steps', the same at all of them"
-                )
             if self.membership.origin is None:
                 self.check_weights()
-            plan = {
-                "steps": [self.config.total_steps, self.schedule.steps, self.schedule.visits],
-                "blocks": saving.plan(self.blocks),
-                "sharding and weighting": [self._network.layouts, self._network.shares],
-            }
-            remedy = "Give them the same length and blocks. A site must return to a run as it began it"
-            require_same(self.world, "their plans", plan, remedy, sites=True)
-            require_same_weights(self.world, self.membership.origin or {}, sites=True)
+            agree_with_sites(
+                self.world, self.schedule, self.blocks, self._network, self.membership.origin or {}
+            )
             state = self._state
             self.steps = self.membership.catch_up(self.steps, self.schedule)
             self.membership.settle(final=self._complete)

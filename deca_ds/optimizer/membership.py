@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from deca_ds.algorithm.schedule import Schedule
+from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.errors import LinkError
 from deca_ds.gossip.network import Network
+from deca_ds.optimizer.backlog import Backlog
 from deca_ds.optimizer.fetching import Fetcher
 from deca_ds.optimizer.weights import Weights
 from deca_ds.sharding.state import BlockState
@@ -42,6 +43,12 @@ class Membership:
         self._fetcher = Fetcher(site, weights.flats, network.layouts, self.versions)
         self._stalled_at: float | None = None
         self._warned = False
+        self._down: set[tuple[int, int]] = set()
+
+    def visit(self, position: Position, left: int) -> Position:
+        """Before each step, with `left` to go. The last one closes its block, since sites do not meet afterwards."""
+        self.versions[position.block] = CHANGING
+        return position._replace(length=min(position.length, position.inner + left))
 
     def close(self, block: int, state: BlockState, step: int) -> bool:
         """Store the members' average of the block. False if they have gone on without this site."""
@@ -72,49 +79,34 @@ class Membership:
 
     def catch_up(self, step: int, schedule: Schedule) -> int:
         """Fetch blocks from neighbours until a view takes this site in, and return the step that it begins at."""
-        me, total = self._site.me.client, schedule.total_steps or 0
-        had: set[int] = set()
-        failed: set[int] = set()
-        epoch, ready, idle, moved_at = -1, False, False, time.monotonic()
+        backlog, epoch, block, moved_at = Backlog(self.versions, schedule), -1, None, 0.0
         while True:
-            outlook = self._site.look(lambda outlook: not idle or outlook.view.epoch != epoch)  # noqa: B023
+            outlook = self._site.look(lambda now: block is not None or now.view.epoch != epoch)  # noqa: B023
             view = outlook.view
             if view.epoch != epoch:
-                epoch, failed, moved_at = view.epoch, set(), time.monotonic()
+                epoch, moved_at = view.epoch, time.monotonic()
             # Members wait for a site that they have taken in, so it gives way if it gets nowhere.
-            member = me in outlook.members and not any(
-                self._site.gather(time.monotonic() - moved_at > self._site.deadline).values()
+            member = self._site.me.client in outlook.members and not self._since(
+                moved_at, self._site.deadline
             )
             if member and view.outcome == "founded":
                 if (view.step, view.versions) == (step, self.versions):
                     break
                 member = False
-            due = member or (view.step >= total and view.outcome != "retry")
-            visited = schedule.at(view.step - (view.outcome == "retry")).block
-            lacking = {
-                i for i, version in enumerate(view.versions) if version not in (self.versions[i], CHANGING)
-            }
-            if due and not lacking:
+            backlog.update(view)
+            paused = member or (view.step >= (schedule.total_steps or 0) and view.outcome != "retry")
+            if paused and not backlog.lacking:
                 self._discard()
                 self._say(f"Caught up with the other sites, at step {view.step}.")
                 break
-            had |= set(range(len(view.versions))) - lacking
-            ready |= bool(epoch) and had | {visited} == set(range(len(self.versions)))
             if not member:
                 self._site.abandon(epoch)
-                own = Standing(epoch=epoch, step=step, versions=self.versions, whole=self._whole, ready=ready)
-                self._site.declare(standing=own)
-
-            wanted = lacking - failed - (set() if due else {visited}) if due or outlook.members else set()
-            if idle := not wanted:
-                failed = set()
-            else:
-                # The blocks just trained will stay as they are for longest.
-                block = min(wanted, key=lambda i: (i in had, (visited - i) % len(self.versions)))
-                if self._fetch(block, outlook):
-                    moved_at = time.monotonic()
-                else:
-                    failed.add(block)
+                own = {"step": step, "versions": self.versions, "whole": self._whole, "ready": backlog.ready}
+                self._site.declare(standing=Standing.model_validate(own | {"epoch": epoch}))
+            # With no member left, the run may have to go on from what this site holds.
+            block = backlog.next(paused=paused) if paused or outlook.members else None
+            if block is not None and self._fetch(block, outlook):
+                moved_at = time.monotonic()
             self._bear(
                 outlook, stalled=bool(epoch) and not (outlook.quorum and outlook.members), limited=not epoch
             )
@@ -133,7 +125,7 @@ class Membership:
             return not (awaited if final else awaited.intersection(view.joining, outlook.members))
 
         while (final or view.joining) and not served(self._site.look(served)):
-            if final and any(self._site.gather(time.monotonic() - began > self._site.timeout).values()):
+            if final and self._since(began, self._site.timeout):
                 break
         if final:
             self._site.hang_up()
@@ -160,14 +152,17 @@ class Membership:
             self._say(f"Too few sites are left to go on. Waiting for {absent}.")
         self._warned = stalled
         self._stalled_at = (self._stalled_at or time.monotonic()) if stalled or limited else None
-        over = self._stalled_at is not None and time.monotonic() - self._stalled_at > self._site.timeout
-        over = any(self._site.gather(over).values())
+        over = self._stalled_at is not None and self._since(self._stalled_at, self._site.timeout)
         self.while_waiting(news or over)
         if over:
             raise LinkError(
                 f"waited {self._site.timeout:g} s for {absent}. Once the sites can reach each other, start each "
                 "again from its checkpoint"
             )
+
+    def _since(self, moment: float, seconds: float) -> bool:
+        """Whether so long has passed, by any rank's clock."""
+        return any(self._site.gather(time.monotonic() - moment > seconds).values())
 
     def _fetch(self, block: int, outlook: Outlook) -> bool:
         version = outlook.view.versions[block]
@@ -196,9 +191,14 @@ class Membership:
             self._say(f"Lost {self._site.named(lost)}; {self._site.named(view.members)} go on.")
         if back := set(view.joining) - {self._site.me.client}:
             self._say(f"{self._site.named(back)} joined at step {view.step}.")
-        self.view = view
+        planned = self._site.roll.graph.subgraph(view.members).edges
+        down = {(min(edge), max(edge)) for edge in planned} - set(view.edges)
+        for edge in sorted(down - self._down):
+            self._say(f"Going on without the link between the sites {self._site.named(edge)}.")
+        self.view, self._down = view, down
         self._site.abandon(view.epoch - 1)
-        self._network.regroup(view.epoch, view.members, view.edges)
+        if self._site.me.client in view.members:  # a site may return just for the finished model
+            self._network.regroup(view.epoch, view.members, view.edges)
 
     def _say(self, message: str) -> None:
         if not self._site.me.shard:

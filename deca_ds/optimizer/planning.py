@@ -7,9 +7,12 @@ import numpy as np
 import torch
 
 from deca_ds.algorithm.blocks import Block, plan_blocks
+from deca_ds.algorithm.schedule import Schedule
 from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
-from deca_ds.gossip.agreement import require_same
+from deca_ds.gossip.agreement import require_same, require_same_weights
+from deca_ds.gossip.network import Network
+from deca_ds.optimizer import saving
 from deca_ds.sharding.base import Shards
 from deca_ds.sharding.room import block_room
 from deca_ds.world import World
@@ -44,6 +47,22 @@ def check_for_sites(config: DecaConfig) -> None:
         )
     if config.topology != DecaConfig.model_fields["topology"].default:
         raise ConfigError("the site files say who gossips with whom; drop 'topology'")
+
+
+def agree_with_sites(
+    world: World, schedule: Schedule, blocks: list[Block], network: Network, origin: Mapping[str, int]
+) -> None:
+    """A site that returns is held to what the run began with, whatever it has worked out since."""
+    if schedule.total_steps is None:
+        raise ConfigError("sites must know when the run ends; set 'total_steps', the same at all of them")
+    plan = {
+        "steps": [schedule.total_steps, schedule.steps, schedule.visits],
+        "blocks": saving.plan(blocks),
+        "sharding and weighting": [network.layouts, network.shares],
+    }
+    remedy = "Give them the same length and blocks. A site must return to a run as it began it"
+    require_same(world, "their plans", plan, remedy, sites=True)
+    require_same_weights(world, origin, sites=True)
 
 
 def agree_on_blocks(

@@ -84,7 +84,7 @@ class Channel:
     def close(self) -> None:
         for key in list(self._sends | self._receives):
             self._fail(key, messages.gone([self.peer]))
-        self.abandon(2**62)
+        self.abandon(max(self._epoch, self._floor))
 
     def handle(self, content: Content, body: bytes, work: int) -> None:
         if work != self._work:

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+import networkx as nx
 from pydantic import BaseModel
 
 from deca_ds.errors import ConfigError, DisagreementError
@@ -20,6 +22,10 @@ class Roll(BaseModel):
     names: list[str]
     shards: list[int]
     edges: list[tuple[int, int]]
+
+    @cached_property
+    def graph(self) -> nx.Graph:
+        return nx.compose(nx.empty_graph(len(self.keys)), nx.Graph(self.edges))
 
 
 class Outlook(BaseModel):
@@ -49,7 +55,7 @@ class Gateway:
         self._board.write(self._facts)
         self._heard_at: dict[str, float] = {}
         self._worked_at: dict[str, tuple[int, float]] = {}
-        self._failed_at: tuple[int, float] | None = None
+        self._pressed_at: tuple[int, float] | None = None
 
     # Before training
 
@@ -160,23 +166,24 @@ class Gateway:
         links = [site for site, key in enumerate(keys) if key in self._facts.neighbours and is_up(key)]
         while vote is not self._vote:
             self._cast((vote or self._vote).model_copy(update={"links": links}))
-            vote = self._next_vote(keys.index(self.key), len(keys))
+            vote = self._next_vote(self.roll)
 
-    def _next_vote(self, me: int, sites: int) -> Vote:
+    def _next_vote(self, roll: Roll) -> Vote:
+        me, sites = roll.keys.index(self.key), len(roll.keys)
         view, alive, now = self._vote.view, self._alive(), time.monotonic()
         quorum = council.has_quorum(view, alive, sites)
-        if not (quorum and views.must_retry(view, alive)):
-            self._failed_at = None
-        elif self._failed_at is None or self._failed_at[0] != view.epoch:
-            self._failed_at = view.epoch, now
-        overdue = self._failed_at is not None and now - self._failed_at[1] > self._deadline
+        if not (quorum and views.is_pressing(view, alive)):
+            self._pressed_at = None
+        elif self._pressed_at is None or self._pressed_at[0] != view.epoch:
+            self._pressed_at = view.epoch, now
+        overdue = self._pressed_at is not None and now - self._pressed_at[1] > self._deadline
         return council.advance(
             me,
             self._votes(),
             sites,
             # A member leads if there is one: a site that has just started cannot tell who is alive.
             lead=quorum and me == min(views.members_among(view, alive) or alive, default=None),
-            propose=lambda: views.next_view(view, alive, sites, self._working(), overdue),
+            propose=lambda: views.next_view(view, alive, roll.graph, self._working(), overdue),
         )
 
     def _note_work(self, key: str, work: int) -> None:

@@ -22,7 +22,7 @@ def members_among(view: View, votes: Votes) -> list[int]:
         site
         for site, vote in sorted(votes.items())
         if site in view.members
-        and view.voters[site] == vote.life
+        and view.voters.get(site) == vote.life
         and not (vote.standing and vote.standing.epoch >= view.epoch)
     ]
 
@@ -32,20 +32,27 @@ def reports_among(view: View, votes: Votes) -> dict[int, Report]:
     return {site: report for site, report in reports.items() if report and report.epoch == view.epoch}
 
 
-def must_retry(view: View, votes: Votes) -> bool:
-    """Whether most members have ended their attempt at the closing average, and it has failed."""
-    reports = reports_among(view, votes)
-    return 2 * len(reports) > len(members_among(view, votes)) and not all(r.ok for r in reports.values())
+def is_pressing(view: View, votes: Votes) -> bool:
+    """Whether all wait for the run to begin, or most members for another attempt at a closing average."""
+    members, reports = members_among(view, votes), reports_among(view, votes)
+    if not members:
+        return all(vote.standing for vote in votes.values())
+    return 2 * len(reports) > len(members) and not all(report.ok for report in reports.values())
 
 
-def next_view(view: View, votes: Votes, sites: int, working: Collection[int], overdue: bool) -> View | None:
-    """None while it is too early. `votes` are of the sites that are alive; `overdue` says that `must_retry` has
-    held for a whole deadline."""
+def next_view(
+    view: View, votes: Votes, planned: nx.Graph, working: Collection[int], overdue: bool
+) -> View | None:
+    """None while it is too early. `votes` are of the sites that are alive, and `planned` is the site files' graph.
+
+    `overdue` says that `is_pressing` has held for a whole deadline.
+    """
     members, reports = members_among(view, votes), reports_among(view, votes)
     graph = nx.empty_graph(votes)
     graph.add_edges_from((i, j) for i in votes for j in votes[i].links if j in votes and i in votes[j].links)
     if not members:
-        return _founded(view, votes, graph) if len(votes) == sites else None
+        linked = overdue or len(graph.edges) >= len(planned.edges)
+        return _founded(view, votes, graph) if linked and len(votes) == len(planned) else None
     late = set(members) - set(reports)
     if 2 * len(reports) <= len(members) or (late.intersection(working) and not overdue):
         return None

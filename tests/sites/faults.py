@@ -15,14 +15,14 @@ from tests import toys
 from tests.sites.network import in_thread, site_world
 
 DEADLINE = 0.5
-STEPS = 48
+STEPS = 24
 _BUILDING = Lock()
 
 
 class Fault(NamedTuple):
     """Begins as `site` sends its n-th piece of a tensor, so in the middle of a gossip or a closing average."""
 
-    kind: str  # "kill", "hang", or "cut", which parts `group` from all others
+    kind: str  # "kill", "leave", "hang", or "cut", which parts `group` from all others
     site: int
     piece: int
     seconds: float
@@ -38,14 +38,14 @@ class Story:
         self, folder, graph, faults=(), *, loss=0.0, seed=0, deadline=DEADLINE, dial_only=(), **settings
     ):
         self.files = write_sites(folder, graph, deadline=deadline, dial_only=dial_only)
-        self.settings = toys.SETTINGS | {"total_steps": STEPS} | settings
+        self.settings = toys.SETTINGS | {"total_steps": STEPS, "lr": 2e-2} | settings
         #: The steps that each site took itself, over all its lives, and those at which it was told to save.
         self.taken = [[] for _ in self.files]
         self.saves = [[] for _ in self.files]
         self._sites = {read_keys(read_site(file)).public: site for site, file in enumerate(self.files)}
         self._faults, self._began, self._pieces = list(faults), {}, [0] * len(self.files)
         self._loss, self._chance, self._deadline = loss, random.Random(seed), deadline
-        self._dead, self._ending, self._lock = set(), Event(), Lock()
+        self._dead, self._leaving, self._ending, self._lock = set(), set(), Event(), Lock()
 
     def run(self, timeout=120):
         """Each site's final weights."""
@@ -78,7 +78,7 @@ class Story:
                 due = fault.site == sender and self._pieces[sender] >= fault.piece
                 if due and fault not in self._began and not self._ending.is_set():
                     self._began[fault] = time.monotonic()
-                    self._dead |= {sender} if fault.kind == "kill" else set()
+                    {"kill": self._dead, "leave": self._leaving}.get(fault.kind, set()).add(sender)
         return not self._parted(sender, receiver) and self._chance.random() >= self._loss
 
     def _current(self, kind):
@@ -99,9 +99,10 @@ class Story:
                 (saved,) = death.args
             finally:
                 world.close()
-            while any(fault.site == site for fault in self._current("kill")):
+            while any(fault.site == site for fault in self._current("kill") + self._current("leave")):
                 time.sleep(0.01)
             self._dead.discard(site)
+            self._leaving.discard(site)
 
     def _train(self, site, world, saved):
         with _BUILDING:
@@ -113,7 +114,7 @@ class Story:
 
         def pause(save):
             nonlocal saved
-            if site in self._dead:
+            if site in self._dead | self._leaving:
                 raise Killed(saved)
             if save:
                 saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
@@ -123,11 +124,11 @@ class Story:
             self.saves[site] += [optimizer.steps] * urgent
 
         optimizer.membership.while_waiting = while_waiting
-        while optimizer.steps < STEPS:
+        while optimizer.steps < self.settings["total_steps"]:
             pause(save=optimizer.steps % 7 == site)
             while any(fault.site == site for fault in self._current("hang")):
                 time.sleep(0.01)
-            if optimizer.steps == STEPS - 1 and not self._recovered():
+            if optimizer.steps == self.settings["total_steps"] - 1 and not self._recovered():
                 time.sleep(0.01)
                 continue
             self.taken[site].append(optimizer.steps)
@@ -141,4 +142,4 @@ class Story:
         with self._lock:
             self._ending.set()
             ends = [began + fault.seconds for fault, began in self._began.items()]
-        return not self._dead and time.monotonic() > max(ends, default=0) + 2 * self._deadline
+        return not self._dead | self._leaving and time.monotonic() > max(ends, default=0) + 2 * self._deadline

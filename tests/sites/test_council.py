@@ -2,6 +2,8 @@
 
 import random
 
+import networkx as nx
+
 from deca_ds.sites import council, views
 from deca_ds.sites.wire import Report, Standing, View, Vote
 
@@ -38,6 +40,7 @@ def views_decided(chance):
     return len(decided)
 
 
+GRAPH = nx.cycle_graph(4)
 RING = View(
     epoch=4, outcome="closed", versions=[1, 1], voters=dict.fromkeys(range(4), 7), members=[0, 1, 2, 3]
 )
@@ -54,31 +57,31 @@ def member(site, view=RING, **report):
 
 def test_a_closing_average_holds_only_if_all_who_stay_have_it():
     votes = {site: member(site) for site in range(4)}
-    closed = views.next_view(RING, votes, 4, working=range(4), overdue=False)
+    closed = views.next_view(RING, votes, GRAPH, working=range(4), overdue=False)
     assert (closed.outcome, closed.members, closed.versions[0]) == (
         "closed",
         [0, 1, 2, 3],
         1,
     ) and closed.versions[1] > 1
-    retry = views.next_view(RING, votes | {2: member(2, ok=False)}, 4, working=range(4), overdue=False)
+    retry = views.next_view(RING, votes | {2: member(2, ok=False)}, GRAPH, working=range(4), overdue=False)
     assert (retry.outcome, retry.members, retry.versions) == ("retry", [0, 1, 2, 3], [1, 1])
 
 
 def test_a_late_member_is_awaited_while_it_works_and_until_the_deadline():
     votes = {site: member(site, ok=False) for site in range(3)} | {3: member(3, ok=None)}
-    assert views.next_view(RING, votes, 4, working=range(4), overdue=False) is None
+    assert views.next_view(RING, votes, GRAPH, working=range(4), overdue=False) is None
     for working, overdue in ((range(3), False), (range(4), True)):
-        view = views.next_view(RING, votes, 4, working, overdue)
+        view = views.next_view(RING, votes, GRAPH, working, overdue)
         assert (view.members, view.edges) == ([0, 1, 2], [(0, 1), (1, 2)])
     alone = {site: member(site, ok=None if site else False) for site in range(4)}
-    assert views.next_view(RING, alone, 4, working=[0], overdue=True) is None
+    assert views.next_view(RING, alone, GRAPH, working=[0], overdue=True) is None
 
 
 def test_a_neighbour_that_spoils_every_attempt_is_cut_off():
     view = RING.model_copy(update={"outcome": "retry", "edges": [(0, 1), (0, 3), (1, 2), (2, 3)]})
     for accuser in (0, 2):
         votes = {site: member(site, view, ok=False, blamed=[3] * (site == accuser)) for site in range(4)}
-        view = views.next_view(view, votes, 4, working=range(4), overdue=False)
+        view = views.next_view(view, votes, GRAPH, working=range(4), overdue=False)
     assert view.members == [0, 1, 2]
 
 
@@ -88,8 +91,12 @@ def test_with_no_member_left_the_furthest_whole_state_carries_on_once_all_sites_
         return member(site, ok=None).model_copy(update={"life": 8, "standing": standing})
 
     votes = {0: returned(0, 5), 1: returned(1, 8), 2: returned(2, 8), 3: returned(3, 9, whole=False)}
-    view = views.next_view(RING, votes, 4, working=(), overdue=False)
+    view = views.next_view(RING, votes, GRAPH, working=(), overdue=False)
     assert (view.outcome, view.members, view.step, view.versions) == ("founded", [1, 2], 8, [8, 1])
     assert (
-        views.next_view(RING, {site: votes[site] for site in range(3)}, 4, working=(), overdue=True) is None
+        views.next_view(RING, {site: votes[site] for site in range(3)}, GRAPH, working=(), overdue=True)
+        is None
     )
+    unlinked = votes | {0: votes[0].model_copy(update={"links": [1]})}
+    assert views.next_view(RING, unlinked, GRAPH, working=(), overdue=False) is None
+    assert views.next_view(RING, unlinked, GRAPH, working=(), overdue=True).members == [1, 2]

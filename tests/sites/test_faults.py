@@ -40,7 +40,7 @@ def assert_one_trained_model(results):
 
 @pytest.mark.parametrize("settings", SETTINGS[:3], ids=["default", "overlap", "wan"])
 def test_links_that_lose_messages_give_the_bits_of_one_launch(tmp_path, settings):
-    story = Story(tmp_path, nx.cycle_graph(4), loss=0.002, deadline=5, dial_only=[1], **settings)
+    story = Story(tmp_path, nx.cycle_graph(4), loss=0.004, deadline=5, dial_only=[1], **settings)
 
     def train(model, world):
         client = toys.Client(model, "plain", world=world, **story.settings).train(STEPS)
@@ -52,23 +52,23 @@ def test_links_that_lose_messages_give_the_bits_of_one_launch(tmp_path, settings
         torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["kill", "hang", "cut"])
+@pytest.mark.parametrize("kind", ["kill", "leave", "hang", "cut"])
 def test_the_others_go_on_without_a_site_and_it_comes_back(tmp_path, kind):
-    story = Story(tmp_path, nx.cycle_graph(4), [Fault(kind, 0, 20, 6 * DEADLINE, group=(0,))])
+    story = Story(tmp_path, nx.cycle_graph(4), [Fault(kind, 0, 14, 6 * DEADLINE, group=(0,))])
     assert_one_trained_model(story.run())
     assert all(len(taken) >= STEPS for taken in story.taken[1:])
     assert len(set(story.taken[0])) < STEPS
 
 
 def test_after_a_split_the_majority_goes_on_and_the_rest_save_and_wait(tmp_path):
-    story = Story(tmp_path, nx.cycle_graph(5), [Fault("cut", 0, 20, 6 * DEADLINE, group=(0, 1))])
+    story = Story(tmp_path, nx.cycle_graph(5), [Fault("cut", 0, 14, 6 * DEADLINE, group=(0, 1))])
     assert_one_trained_model(story.run())
     assert [bool(saves) for saves in story.saves] == [True, True, False, False, False]
     assert [len(set(taken)) == STEPS for taken in story.taken] == [False, False, True, True, True]
 
 
 def test_after_an_even_split_nobody_goes_on_until_it_heals(tmp_path):
-    story = Story(tmp_path, nx.cycle_graph(4), [Fault("cut", 0, 20, 6 * DEADLINE, group=(0, 1))])
+    story = Story(tmp_path, nx.cycle_graph(4), [Fault("cut", 0, 14, 6 * DEADLINE, group=(0, 1))])
     assert_one_trained_model(story.run())
     assert all(story.saves) and all(taken == list(range(STEPS)) for taken in story.taken)
 
@@ -81,9 +81,9 @@ def test_a_random_schedule_of_faults(tmp_path, seed):
     graph = chance.choice(GRAPHS)
     faults = [
         Fault(
-            chance.choice(["kill", "hang", "cut"]),
+            chance.choice(["kill", "leave", "hang", "cut"]),
             chance.randrange(len(graph)),
-            chance.randint(1, 50),
+            chance.randint(1, 36),
             chance.uniform(0, 3 * DEADLINE),
             tuple(chance.sample(sorted(graph), chance.randint(1, len(graph) - 1))),
         )

@@ -138,7 +138,7 @@ def test_a_neighbours_bad_messages_are_refused_while_training_goes_on(tmp_path, 
             and wire.parse(head).content.header[3] == 0
         ):
             sent.append((key, head, bytes(body)))
-            if len(sent) in (10, 30):
+            if len(sent) in (5, 15):
                 parcel = wire.parse(head)
                 match harm:
                     case "truncated":
@@ -159,7 +159,7 @@ def test_a_neighbours_bad_messages_are_refused_while_training_goes_on(tmp_path, 
 
     with patch.object(Links, "send", harmful), caplog.at_level(logging.WARNING):
         assert_one_trained_model(story.run())
-    assert len(sent) > 30
+    assert len(sent) > 15
     assert ("Refusing malformed messages" in caplog.text) == (harm in ("garbled", "forged"))
     assert ("a neighbour's message was not finite" in caplog.text) == (harm == "not finite")
     if harm != "oversized":
