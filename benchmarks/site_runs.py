@@ -13,7 +13,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -72,31 +71,33 @@ def await_step(output: Path, step: int, command: psutil.Popen) -> None:
 
 def disturb(mishap: str, files: list[Path], test: Path, outputs: list[Path]) -> None:
     wires, victim = Wires(), VICTIMS[mishap]
+    common = f"--model EleutherAI/pythia-14m --batch-size 16 --max-steps {STEPS}".split()
+    if victim is None:  # threads give the same model as undisturbed sites, at less cost
+        finish(
+            [train(outputs[0], *common, "--transport=local", "--eval-data", test, "--data", *files)], outputs
+        )
+        return
     sites = write_sites(outputs[0].parent, nx.cycle_graph(4), dial_only=[3], deadline=DEADLINE, wires=wires)
-    common = [
-        "--model",
-        "EleutherAI/pythia-14m",
-        "--eval-data",
+    tests = [
         test,
-        "--batch-size",
-        16,
-        "--max-steps",
-        STEPS,
+        *deal(test, outputs[0].parent, 3, lambda index, label: index % 100),
+    ]  # only the first counts
+    flags = [
+        [*common, "--site", site, "--data", file, "--eval-data", own]
+        for site, file, own in zip(sites, files, tests, strict=True)
     ]
-    flags = [[*common, "--site", site, "--data", file] for site, file in zip(sites, files, strict=True)]
     commands = [train(output, *own) for output, own in zip(outputs, flags, strict=True)]
-    if victim is not None:
-        await_step(outputs[victim], AWAY[0], commands[victim])
-        processes = [commands[victim], *commands[victim].children(recursive=True)]
-        for process in processes if mishap != "cut off" else ():
-            process.kill() if mishap == "killed" else process.suspend()
-        wires.cut = {victim} if mishap == "cut off" else set()
-        await_step(outputs[victim - 1], AWAY[1], commands[victim - 1])
-        wires.cut = set()
-        if mishap == "killed":
-            commands[victim] = train(outputs[victim], *flags[victim], "--resume")
-        for process in processes if mishap == "stopped" else ():
-            process.resume()
+    await_step(outputs[victim], AWAY[0], commands[victim])
+    processes = [commands[victim], *commands[victim].children(recursive=True)]
+    for process in processes if mishap != "cut off" else ():
+        process.kill() if mishap == "killed" else process.suspend()
+    wires.cut = {victim} if mishap == "cut off" else set()
+    await_step(outputs[victim - 1], AWAY[1], commands[victim - 1])
+    wires.cut = set()
+    if mishap == "killed":
+        commands[victim] = train(outputs[victim], *flags[victim], "--resume")
+    for process in processes if mishap == "stopped" else ():
+        process.resume()
     finish(commands, outputs)
 
 
@@ -109,24 +110,14 @@ def faults(data: Path, out: Path, only: list[str]) -> None:
         4,
         lambda index, label: topics.setdefault(label, len(topics)) if index % 2 else index // 2 % 4,
     )
-    print(
-        "| one site is | steps that it missed | longest wait of the others, s | same model at all | accuracy |"
-    )
-    print("|---|---|---|---|---|")
-    for mishap, victim in VICTIMS.items():
+    print("| one site is | steps that it missed | same model at all sites | accuracy |\n|---|---|---|---|")
+    for mishap in only or VICTIMS:
         outputs = [out / mishap.replace(" ", "-") / f"out-{site}" for site in range(4)]
-        if only and mishap not in only:
-            continue
         if not (outputs[0] / "summary.json").exists():
             disturb(mishap, files, data / "ag_news_test.csv", outputs)
-        waits = [row["wait_seconds"][0] for row in rows(outputs[(victim or 0) - 1]) if "wait_seconds" in row]
-        longest = max(after - before for before, after in pairwise(waits))
-        same = len({(output / "model/model.safetensors").read_bytes() for output in outputs}) == 1
-        missed, accuracy = STEPS - len(rows(outputs[victim or 0])), summary(outputs[0])["eval"]["accuracy"]
-        print(
-            f"| {mishap} | {missed} | {longest:.1f} | {'yes' if same else 'NO'} | {accuracy:.3f} |",
-            flush=True,
-        )
+        models = {path.read_bytes() for path in outputs[0].parent.glob("out-*/model/model.safetensors")}
+        missed, scores = STEPS - len(rows(outputs[VICTIMS[mishap] or 0])), summary(outputs[0])["eval"]
+        print(f"| {mishap} | {missed} | {'yes' if len(models) == 1 else 'NO'} | {scores['accuracy']:.3f} |")
 
 
 def costs(data: Path, out: Path, only: list[str]) -> None:

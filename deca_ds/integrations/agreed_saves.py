@@ -65,7 +65,9 @@ class AgreedSaves:
         optimizer, world = self._loop.optimizer, self._loop.world
         if optimizer is None or world.closed or hasattr(sys, "last_value"):
             return
-        if optimizer.steps != self._averaged_at:
+        if optimizer.membership:
+            optimizer.membership.leave(optimizer.steps, optimizer.config.total_steps)
+        elif optimizer.steps != self._averaged_at:
             with suppress(DecaError):  # nobody is saving, and they have left
                 # Whole parameters only: gathering shards would wait for ranks that may be gone.
                 if _holds_own_weights(weights := optimizer.shards.parameters, optimizer):

@@ -103,6 +103,11 @@ def _refuse_private_decisions(options: Any, world: World) -> None:
         "save_on_each_node": "a host's first rank belongs to one client only; each client saves without it",
         "push_to_hub": "every client would push to one repository; push from client 0 after training",
     }
+    if world.site:
+        reasons["metric_for_best_model"] = (
+            "each site would stop at, or go back to, the best model for its own data; drop it, "
+            "load_best_model_at_end and early stopping"
+        )
     for name, reason in reasons.items():
         if world.clients > 1 and getattr(options, name):
             raise ConfigError(f"{name} cannot be used with several clients: {reason}")

@@ -61,7 +61,7 @@ class SharedResults(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if self.world.site:  # it may have caught up with the others
-            state.global_step = max(state.global_step, watch(model).optimizer.steps)
+            state.global_step = watch(model).optimizer.steps
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         watch(model).optimizer.finish()

@@ -26,9 +26,10 @@ class Backlog:
         self._tried &= self.lacking
         self.ready |= self._had | {self._visited} == blocks
 
-    def next(self, *, paused: bool) -> int | None:
+    def next(self, *, paused: bool, begun: int | None) -> int | None:
         """None once each has been tried. The block being visited is to be had only while training is `paused`."""
-        wanted = self.lacking - self._tried - (set() if paused else {self._visited})
+        wanted = self.lacking - (set() if paused else {self._visited})
+        wanted = ({begun} if begun is not None and begun in wanted else wanted) - self._tried
         if not wanted:
             self._tried.clear()
             return None

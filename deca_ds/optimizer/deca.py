@@ -85,7 +85,7 @@ class DECA(torch.optim.Optimizer):
         )
         self.topology = self._network.topology
         flats = [FlatBlock(block, self.shards, self._network.layouts, device) for block in self.blocks]
-        self._weights = Weights(model, flats, self._network)
+        self._weights = Weights(model, flats, self._network, alone=bool(self.world.site))
         self._health = Health(self.shards, device)
         self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
         site = self.world.site
@@ -214,11 +214,12 @@ class DECA(torch.optim.Optimizer):
             self.steps -= 1  # a checkpoint made while waiting for the other sites repeats this step
             closed = self.membership.close(block, state, self.steps + 1)
             self.steps = self.steps + 1 if closed else self.membership.catch_up(self.steps, self.schedule)
-            self.membership.settle(final=self._complete)
         else:
             self._weights.close(block, state, self.steps)
         self._discard_state()
         self._activate()
+        if self.membership:
+            self.membership.settle(final=self._complete)
 
     @torch.no_grad()
     def meet(self) -> bool:
@@ -287,7 +288,9 @@ class DECA(torch.optim.Optimizer):
             return state
         flat = self._weights.flats[self.schedule.at(self.steps).block]
         self._state = BlockState(
-            flat, keep_start=self.config.compressed, keep_residual=self.config.compression != "none"
+            flat,
+            keep_start=self.config.compressed or bool(self.membership),
+            keep_residual=self.config.compression != "none",
         )
         return self._state
 
@@ -350,12 +353,11 @@ class DECA(torch.optim.Optimizer):
             self.settle()
             self._hooks.remove()
             self._state, self._released = None, True
-            if self.world.site:
-                self.world.site.hang_up()
+            if self.membership:
+                self.membership.leave(self.steps, self.config.total_steps)
 
     def _apart(self) -> Apart:
-        # Sites evaluate and save whenever each likes, so they cannot meet for it.
-        if self._released or self._averaged or self.membership:
+        if self._released or self._averaged:
             return {}
         position = self.schedule.at(self.steps)
         visited = range(0 if self.config.closing_average else self.schedule.reached(self.steps))

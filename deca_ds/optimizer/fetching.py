@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+import torch
 from torch import Tensor
 
 from deca_ds.sharding.base import Layout
@@ -23,13 +24,18 @@ class Fetcher:
         #: By block and version: the copy that each client is fetching, and the one that this rank is.
         self._lent: dict[int, tuple[tuple[int, int], Tensor]] = {}
         self._draft: tuple[tuple[int, int], Tensor, set[int]] | None = None
+        #: The block and version of which some rank of this site has a part.
+        self.begun: tuple[int, int] | None = None
+        # The main stream may be in a collective that waits for what the links' thread is about to pass on.
+        device = flats[0].shards.device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         site.serve(self._lend)
 
     def fetch(self, block: int, version: int, donors: Iterable[int]) -> Tensor | None:
         """This rank's elements, if all of the site's ranks got theirs. Another try goes on where this one ended."""
         flat = self._flats[block]
         if self._draft is None or self._draft[0] != (block, version):
-            self._draft = (block, version), flat.load_compact().cpu(), set()
+            self._draft = (block, version), flat.load_compact("cpu"), set()
         _, values, done = self._draft
         for donor in donors:
             with suppress(Missed):
@@ -41,10 +47,18 @@ class Fetcher:
                             if values[place].isfinite().all():
                                 done.add(place.start)
         complete = len(done) == sum(map(len, self._chunks(flat, self._site.me.client).values()))
-        if not all(self._site.gather(complete).values()):
+        completes, parts = zip(*self._site.gather((complete, len(done))).values(), strict=True)
+        if not all(completes):
+            self.begun = (block, version) if any(parts) else None
             return None
-        self._draft = None
+        self._draft = self.begun = None
         return values.to(flat.device)
+
+    def publish(self, block: int, version: int) -> None:
+        """Lend the weights that have just been stored, once they are really there."""
+        if self._stream:
+            torch.cuda.current_stream(self._stream.device).synchronize()
+        self._versions[block] = version
 
     def forget(self) -> None:
         self._lent.clear()
@@ -55,7 +69,8 @@ class Fetcher:
         if held is None or held[0] != wanted:
             if self._versions[stamp.block : stamp.block + 1] != [stamp.epoch]:
                 return None
-            held = wanted, self._flats[stamp.block].load_compact().cpu()
+            with torch.cuda.stream(self._stream):
+                held = wanted, self._flats[stamp.block].load_compact("cpu")
             if self._versions[stamp.block] != stamp.epoch:
                 return None
             self._lent[peer.client] = held

@@ -6,7 +6,7 @@ Members change only where a block ends. All agree there on whether its closing a
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.errors import LinkError
@@ -23,6 +23,8 @@ from deca_ds.transport.base import Missed
 
 log = logging.getLogger("deca_ds")
 
+Need = Literal["now", "when due", "never"]
+
 
 class Membership:
     """Every method that waits is collective among the site's ranks."""
@@ -31,8 +33,8 @@ class Membership:
         self, site: SiteTransport, network: Network, weights: Weights, discard: Callable[[], None]
     ) -> None:
         """`discard` drops the optimizer's state of the block being visited."""
-        #: Called on every rank during a long wait, where a checkpoint is sound; with True if one is called for.
-        self.while_waiting: Callable[[bool], None] = lambda urgent: None
+        #: Called on every rank during a long wait, where a checkpoint is sound, with when one is called for.
+        self.while_waiting: Callable[[Need], None] = lambda need: None
         #: Checksums of the weights that the run began with.
         self.origin: dict[str, int] | None = None
         self.versions = [ORIGINAL] * len(weights.flats)
@@ -42,12 +44,13 @@ class Membership:
         self._whole = True
         self._fetcher = Fetcher(site, weights.flats, network.layouts, self.versions)
         self._stalled_at: float | None = None
-        self._warned = False
+        self._warned = self._left = False
         self._down: set[tuple[int, int]] = set()
 
     def visit(self, position: Position, left: int) -> Position:
         """Before each step, with `left` to go. The last one closes its block, since sites do not meet afterwards."""
         self.versions[position.block] = CHANGING
+        self._site.note_work()
         return position._replace(length=min(position.length, position.inner + left))
 
     def close(self, block: int, state: BlockState, step: int) -> bool:
@@ -74,7 +77,7 @@ class Membership:
             if self.view.outcome == "closed":
                 assert mean is not None
                 self._weights.store(state.flat, mean, step)
-                self.versions[block] = self.view.versions[block]
+                self._fetcher.publish(block, self.view.versions[block])
                 return True
 
     def catch_up(self, step: int, schedule: Schedule) -> int:
@@ -97,18 +100,25 @@ class Membership:
             paused = member or (view.step >= (schedule.total_steps or 0) and view.outcome != "retry")
             if paused and not backlog.lacking:
                 self._discard()
-                self._say(f"Caught up with the other sites, at step {view.step}.")
+                behind = f", though this site had reached step {step}" * (view.step < step)
+                self._say(f"Caught up with the other sites, at step {view.step}{behind}.")
                 break
             if not member:
                 self._site.abandon(epoch)
                 own = {"step": step, "versions": self.versions, "whole": self._whole, "ready": backlog.ready}
                 self._site.declare(standing=Standing.model_validate(own | {"epoch": epoch}))
             # With no member left, the run may have to go on from what this site holds.
-            block = backlog.next(paused=paused) if paused or outlook.members else None
+            begun = next(
+                (i for i, version in enumerate(view.versions) if self._fetcher.begun == (i, version)), None
+            )
+            block = backlog.next(paused=paused, begun=begun) if paused or outlook.members else None
             if block is not None and self._fetch(block, outlook):
                 moved_at = time.monotonic()
             self._bear(
-                outlook, stalled=bool(epoch) and not (outlook.quorum and outlook.members), limited=not epoch
+                outlook,
+                stalled=bool(epoch) and not (outlook.quorum and outlook.members),
+                limited=not epoch,
+                outside=not member,
             )
         self._whole, self._stalled_at = True, None
         self._adopt(view)
@@ -124,11 +134,24 @@ class Membership:
             awaited = set(outlook.fetching)
             return not (awaited if final else awaited.intersection(view.joining, outlook.members))
 
+        unsaved = final
         while (final or view.joining) and not served(self._site.look(served)):
+            self.while_waiting("now" if unsaved else "never")
+            unsaved = False
             if final and self._since(began, self._site.timeout):
                 break
         if final:
             self._site.hang_up()
+
+    def leave(self, step: int, total: int | None) -> None:
+        """Not collective."""
+        if self.view and total and step < total and not self._left:
+            self._say(
+                f"This site leaves at step {step} of {total}, so its model is not the one that the others will end "
+                "with. Let every site's loop run until optimizer.steps reaches 'total_steps'."
+            )
+        self._left = True
+        self._site.hang_up()
 
     def state_dict(self) -> dict[str, Any]:
         return {"origin": self.origin, "versions": list(self.versions), "whole": self._whole}
@@ -144,7 +167,7 @@ class Membership:
         self._stalled_at = None
         return outlook
 
-    def _bear(self, outlook: Outlook, *, stalled: bool, limited: bool) -> None:
+    def _bear(self, outlook: Outlook, *, stalled: bool, limited: bool, outside: bool = False) -> None:
         """Get through a moment of waiting. It counts towards the timeout if `stalled` or `limited`."""
         absent = self._site.named(outlook.absent) or "the others"
         news = stalled and not self._warned
@@ -153,7 +176,7 @@ class Membership:
         self._warned = stalled
         self._stalled_at = (self._stalled_at or time.monotonic()) if stalled or limited else None
         over = self._stalled_at is not None and self._since(self._stalled_at, self._site.timeout)
-        self.while_waiting(news or over)
+        self.while_waiting("now" if news or over else "when due" if outside else "never")
         if over:
             raise LinkError(
                 f"waited {self._site.timeout:g} s for {absent}. Once the sites can reach each other, start each "
@@ -172,14 +195,13 @@ class Membership:
         if values is None:
             return False
         self._fall_behind()
-        self.versions[block] = CHANGING
+        self._whole, self.versions[block] = False, CHANGING
         self._weights.store(self._weights.flats[block], values)
-        self.versions[block] = version
+        self._fetcher.publish(block, version)
         return True
 
     def _fall_behind(self) -> None:
         self._discard()
-        self._whole = False
         if CHANGING in self.versions:
             # Half trained, so no other site has the like.
             own = min(self._site.gather(new_version()).values())

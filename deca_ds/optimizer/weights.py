@@ -15,7 +15,11 @@ Apart = Mapping[int, BlockState | None]
 
 
 class Weights:
-    def __init__(self, model: nn.Module, flats: Sequence[FlatBlock], network: Network) -> None:
+    def __init__(
+        self, model: nn.Module, flats: Sequence[FlatBlock], network: Network, *, alone: bool
+    ) -> None:
+        """Sites save and evaluate `alone`, whenever each likes. Their agreed model is that of the last block's end."""
+        self._alone = alone
         self.flats = flats
         #: While the model holds the average for a moment: this client's own values of finished blocks.
         self.set_aside: dict[FlatBlock, Tensor] = {}
@@ -48,12 +52,15 @@ class Weights:
     def average(self, apart: Apart, step: int) -> None:
         for index, state in apart.items():
             flat = self.flats[index]
-            values, start = (state.master.clone(), state.start) if state else (flat.load(), None)
-            self.store(flat, self._network.average(values, flat.lanes, index, step, start), step)
+            if not self._alone:
+                values, start = (state.master.clone(), state.start) if state else (flat.load(), None)
+                self.store(flat, self._network.average(values, flat.lanes, index, step, start), step)
+            elif state and state.start is not None:
+                self.store(flat, state.start)
 
     def keep_own(self, apart: Apart) -> None:
         finished = (self.flats[index] for index, state in apart.items() if not state)
-        self.set_aside = {flat: flat.load_compact().cpu() for flat in finished}
+        self.set_aside = {flat: flat.load_compact("cpu") for flat in finished}
 
     def restore_own(self, apart: Apart) -> None:
         for index, state in apart.items():
@@ -62,7 +69,7 @@ class Weights:
     def average_entries(self, state_dict: Mapping[str, Tensor], apart: Apart, step: int) -> dict[str, Tensor]:
         """Among each client's rank 0 alone, from whole tensors."""
         result = dict(state_dict)
-        blocks = {name: index for index in apart for name in self.flats[index].block.names}
+        blocks = {name: index for index in apart for name in self.flats[index].block.names if not self._alone}
         means: dict[int, Tensor] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             if name in blocks and name in result:

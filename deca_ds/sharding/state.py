@@ -36,17 +36,17 @@ class FlatBlock:
         for segment in segments:
             yield flat[segment.place], values[segment.low - segments[0].low : segment.high - segments[0].low]
 
-    def load(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        flat = self.zeros(dtype)
+    def load(self, dtype: torch.dtype = torch.float32, device: str | None = None) -> Tensor:
+        flat = torch.zeros(self.size, dtype=dtype, device=device or self.device)
         for piece in self.block.pieces:
             for target, source in self.pairs(flat, piece, self.shards.load(piece)):
                 target.copy_(source)
         return flat
 
-    def load_compact(self) -> Tensor:
+    def load_compact(self, device: str | None = None) -> Tensor:
         """An exact copy in the model's own dtype."""
         dtypes = {self.shards.read(name).dtype for name in self.block.names}
-        return self.load(dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        return self.load(dtypes.pop() if len(dtypes) == 1 else torch.float32, device)
 
     def store(self, flat: Tensor, rounding_key: str | None = None) -> None:
         """Write `flat` into the model, rounding to nearest or, given a key, without bias."""
@@ -101,7 +101,7 @@ class BlockState:
         self.has_gradient = False
         #: Adam steps in this visit, less those skipped. On the device, so that skipping needs no host sync.
         self.taken = torch.zeros((), device=flat.device)
-        #: The weights that all clients began the visit with, against which compression codes differences.
+        #: The weights that all clients began the visit with. Compression codes differences from them.
         self.start = flat.load_compact() if keep_start else None
         #: What compressed messages have left unsaid so far (error feedback).
         self.residual = flat.zeros() if keep_residual else None

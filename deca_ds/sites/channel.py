@@ -13,7 +13,7 @@ from deca_ds.transport import messages
 from deca_ds.transport.base import FETCH, Peer, Stamp
 
 FRAGMENT = 2**18
-#: Fragments that may be on their way: enough for 1.3 Gbit/s over a round trip of 50 ms.
+#: Fragments that may be on their way to a site from a neighbour: enough for 1.3 Gbit/s over a round trip of 50 ms.
 WINDOW = 32
 
 #: The bytes that a catching-up neighbour asks for, or None if this rank does not have them.
@@ -38,7 +38,10 @@ class _Transfer:
 class Channel:
     """Once a transfer fails, so do all others of its epoch, at both ends. Fetches stand alone."""
 
-    def __init__(self, peer: Peer, send: Callable[[Content, Body], None], source: Source) -> None:
+    def __init__(
+        self, peer: Peer, send: Callable[[Content, Body], None], source: Source, window: int = WINDOW
+    ) -> None:
+        self._window = window
         self.peer, self._send, self._source = peer, send, source
         #: The last epoch in which the peer fell silent or sent something wrong.
         self.blamed_in = -1
@@ -81,10 +84,12 @@ class Channel:
                 self._fail(key, error or self._left_out())
             self._send(Answer(floor=self._floor), b"")
 
-    def close(self) -> None:
+    def close(self) -> Answer:
+        """Returns the farewell."""
         for key in list(self._sends | self._receives):
             self._fail(key, messages.gone([self.peer]))
-        self.abandon(max(self._epoch, self._floor))
+        self._floor = max(self._epoch, self._floor) + 1
+        return Answer(floor=self._floor)
 
     def handle(self, content: Content, body: bytes, work: int) -> None:
         if work != self._work:
@@ -123,7 +128,7 @@ class Channel:
         return not transfer.done.done()
 
     def _request(self) -> None:
-        room = WINDOW - sum(len(transfer.missing) for transfer in self._receives.values())
+        room = self._window - sum(len(transfer.missing) for transfer in self._receives.values())
         for key, transfer in self._receives.items():
             if fragments := list(islice(range(transfer.asked, transfer.fragments), room)):
                 transfer.asked, room = transfer.asked + len(fragments), room - len(fragments)

@@ -9,7 +9,7 @@ from threading import Condition, Thread
 
 from deca_ds.errors import DecaError, LinkError
 from deca_ds.sites import wire
-from deca_ds.sites.channel import Channel, Source
+from deca_ds.sites.channel import WINDOW, Channel, Source
 from deca_ds.sites.gateway import Gateway, Roll
 from deca_ds.sites.links import Body, Links
 from deca_ds.transport.base import Peer
@@ -53,6 +53,7 @@ class Switchboard:
     def connect(self, me: Peer, roll: Roll) -> None:
         """Any site may turn out to be a neighbour, if it returns with another file."""
         self._me, self._roll = me, roll
+        window = max(2, WINDOW // len(self._ranks))
         peers = (
             Peer(c, shard)
             for c, shards in enumerate(roll.shards)
@@ -60,7 +61,7 @@ class Switchboard:
             if c != me.client
         )
         self.channels = {
-            peer: Channel(peer, partial(self._wrap, peer), lambda *request: self.source(*request))
+            peer: Channel(peer, partial(self._wrap, peer), lambda *request: self.source(*request), window)
             for peer in peers
         }
 
@@ -82,8 +83,13 @@ class Switchboard:
         except Exception as error:
             self._failure = error
         with self.changed:
-            for channel in self.channels.values():
-                channel.close()
+            for peer, channel in self.channels.items():
+                farewell = channel.close()
+                # The first rank speaks for all, whose own words would come too late to be passed on.
+                for shard in range(len(self._ranks)) if self.gateway else [self._me.shard]:
+                    self._route(
+                        wire.Parcel(source=(self._me.client, shard), target=peer, content=farewell), b""
+                    )
             if self.gateway:
                 self.gateway.leave()
             self._flush()

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import wait
 from typing import Any
 
@@ -17,7 +17,7 @@ from deca_ds.sites.links import Links
 from deca_ds.sites.switchboard import Switchboard
 from deca_ds.transport import messages
 from deca_ds.transport.background import Later, Worker
-from deca_ds.transport.base import Missed, Peer, Pending, Stamp, Transport
+from deca_ds.transport.base import FETCH, Missed, Peer, Pending, Stamp, Transport
 from deca_ds.transport.launched import deliver, host_buffer, to_host
 
 log = logging.getLogger("deca_ds")
@@ -85,6 +85,9 @@ class SiteTransport(Transport):
             if errors := {
                 peer: error for one, peer in (sent | received).items() if (error := one.exception())
             }:
+                if stamp.phase != FETCH:
+                    # Or each of the neighbour's other ranks would be waited for in turn.
+                    self.abandon(stamp.epoch, {peer.client for peer in errors})
                 raise Missed(errors)
 
         return Later(finish)
@@ -117,14 +120,19 @@ class SiteTransport(Transport):
 
         return Outlook(**self._first(glance))
 
-    def abandon(self, epoch: int) -> list[int]:
-        """Fail and refuse this rank's transfers up to this epoch, and name the clients that it blames."""
+    def abandon(self, epoch: int, clients: Container[int] | None = None) -> list[int]:
+        """Fail this rank's transfers up to this epoch, and name the clients that it blames. Not collective."""
         with self._board.access():
-            for channel in self._board.channels.values():
-                channel.abandon(epoch)
+            for peer, channel in self._board.channels.items():
+                if clients is None or peer.client in clients:
+                    channel.abandon(epoch)
             return [
                 peer.client for peer, channel in self._board.channels.items() if channel.blamed_in == epoch
             ]
+
+    def note_work(self) -> None:
+        """Say that this rank is getting on, though it has nothing to send."""
+        self._board.active = True
 
     def serve(self, source: Source) -> None:
         """Answer this rank's neighbours' fetches, from another thread."""

@@ -90,7 +90,7 @@ def _founded(view: View, votes: Votes, graph: nx.Graph) -> View | None:
 
 
 def _successor(view: View, votes: Votes, graph: nx.Graph, members: list[int], **changes: object) -> View:
-    voters = {site: vote.life for site, vote in votes.items()}
+    voters = view.voters | {site: vote.life for site, vote in votes.items()}
     edges = sorted(map(_ordered, graph.subgraph(members).edges))
     return View.model_validate(
         {"epoch": view.epoch + 1, "voters": voters, "members": sorted(members), "edges": edges} | changes

@@ -97,7 +97,6 @@ class Job:
                 saver.save(asdict(progress), {})
 
         journal = Journal(self.optimizer, output, progress.totals)
-        interrupts.listening = True
         train_steps(run, self.engine, self.batches, progress, journal, saver, interrupts)
         saver.close()
         self.optimizer.finish()
@@ -144,6 +143,8 @@ class Job:
         return (
             run.model_dump(include={"clients", "dtype", "freeze_embeddings", "lr_schedule"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
+            # A site's weight depends on which other sites there are, and that may change.
+            | ({"client_weight": 1.0} if run.site else {})
             | fingerprint(optimizer.shards)
             | {
                 "the training data's fingerprint": self.data.training.fingerprint,

@@ -10,6 +10,7 @@ import torch
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import DecaError
+from deca_ds.optimizer.membership import Need
 from deca_ds.training.config import RunConfig
 from deca_ds.training.display import progress_bar
 from deca_ds.training.engines import Engine
@@ -52,17 +53,21 @@ def train_steps(
             saver.close()
             raise DecaError(f"interrupted, and saved at step {optimizer.steps}. Add --resume to continue")
 
-    def while_waiting(urgent: bool) -> None:
-        requests = world.gather((interrupts.requested, run.save_every != 0 and (urgent or saver.due)))
+    def while_waiting(need: Need) -> None:
+        interrupts.listening = True
+        wanted = need == "now" or (need == "when due" and saver.due)
+        requests = world.gather((interrupts.requested, wanted and run.save_every != 0))
         stop, due = map(any, zip(*requests.values(), strict=True))
         if stop or due:
             journal.flush()
             save(stop=stop)
-            saver.commit()
+            if need == "now":
+                saver.commit()
 
     if optimizer.membership:
         optimizer.membership.while_waiting = while_waiting
         optimizer.meet()
+    interrupts.listening = True
     with progress_bar(optimizer.steps, progress.steps, world.is_leader) as show:
         while (step := optimizer.steps + 1) <= progress.steps:
             block = optimizer.blocks[optimizer.schedule.at(step - 1).block]

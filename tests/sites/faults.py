@@ -119,9 +119,9 @@ class Story:
             if save:
                 saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
 
-        def while_waiting(urgent):
-            pause(urgent)
-            self.saves[site] += [optimizer.steps] * urgent
+        def while_waiting(need):
+            pause(save=need != "never")
+            self.saves[site] += [optimizer.steps] * (need == "now" and not self._ending.is_set())
 
         optimizer.membership.while_waiting = while_waiting
         while optimizer.steps < self.settings["total_steps"]:

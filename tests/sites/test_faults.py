@@ -1,14 +1,17 @@
 """Whatever befalls some sites, nothing hangs and all end with the same, trained model."""
 
 import random
+from contextlib import closing
 
 import networkx as nx
 import pytest
 import torch
 
 import deca_ds
+from benchmarks.loopback_sites import write_sites
 from tests import toys
 from tests.sites.faults import DEADLINE, STEPS, Fault, Story
+from tests.sites.network import in_threads, site_world
 
 GRAPHS = [
     nx.cycle_graph(4),
@@ -91,3 +94,24 @@ def test_a_random_schedule_of_faults(tmp_path, seed):
     ]
     options = {"loss": chance.choice([0, 0.01]), "seed": seed, "dial_only": [chance.randrange(len(graph))]}
     assert_one_trained_model(Story(tmp_path, graph, faults, **options, **chance.choice(SETTINGS)).run())
+
+
+def test_a_site_that_stops_early_keeps_the_last_agreed_model_and_says_so(tmp_path, caplog):
+    files, models = write_sites(tmp_path, nx.path_graph(2), deadline=2), [toys.toy() for _ in range(2)]
+
+    def train(site):
+        with closing(site_world(files[site])) as world:
+            client = toys.Client(models[site], "plain", world=world, total_steps=STEPS)
+            agreed, own = client.train(3).weights(), client.train(2).weights()
+            with client.optimizer.agreed():
+                torch.testing.assert_close(client.weights(), agreed, rtol=0, atol=0)
+            torch.testing.assert_close(client.weights(), own, rtol=0, atol=0)
+            client.optimizer.finish()
+            return client.weights(), own
+
+    (first, first_own), (second, second_own) = in_threads(train, range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not any(
+        torch.equal(own["body.0.up.weight"], first["body.0.up.weight"]) for own in (first_own, second_own)
+    )
+    assert f"leaves at step 5 of {STEPS}" in caplog.text

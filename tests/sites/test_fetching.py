@@ -9,7 +9,9 @@ import torch
 
 import deca_ds
 from benchmarks.loopback_sites import Wires, write_sites
+from deca_ds.algorithm.schedule import Schedule
 from deca_ds.optimizer import fetching
+from deca_ds.optimizer.backlog import Backlog
 from deca_ds.sites import wire
 from deca_ds.sites.links import Links
 from tests import toys
@@ -39,11 +41,19 @@ def test_an_interrupted_fetch_goes_on_where_it_ended_and_with_another_neighbour(
         patch.object(fetching, "CHUNK", 32),
     ):
         assert taker._fetcher.fetch(0, 4, [0, 1]) is None and not served
-        assert taker._fetcher.fetch(0, 5, [0]) is None
+        assert taker._fetcher.fetch(0, 5, [0]) is None and taker._fetcher.begun == (0, 5)
         assert torch.equal(taker._fetcher.fetch(0, 5, [1]), trained.view(-1))
     assert served == [(0, 0), (0, 1), (0, 2), (1, 3), (1, 4), (1, 5)]
     for world in worlds:
         world.close()
+
+
+def test_a_block_that_is_begun_comes_first_and_the_visited_one_only_in_a_pause():
+    backlog = Backlog([1, 1, 1, 1], Schedule.fit(4, 3, 24))
+    backlog.update(wire.View(epoch=5, outcome="closed", step=15, versions=[7, 7, 7, 7]))
+    assert [backlog.next(paused=False, begun=None) for _ in range(4)] == [0, 3, 2, None]
+    assert [backlog.next(paused=False, begun=2) for _ in range(3)] == [2, None, 2]
+    assert backlog.next(paused=True, begun=None) == 1 and not backlog.ready
 
 
 @pytest.mark.slow
