@@ -35,6 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gossip_every": 10,
         "stagger": True,
         "signal": "none",
+        "betas": (0.5, 0.999),  # momentum carries a client on towards its own data between gossips
     },
 }
 
