@@ -76,7 +76,9 @@ def test_the_commands_of_a_page_run_in_order(page, clone):
     write_model(clone / MODEL, vocab_size=len(tokenizer), num_hidden_layers=1)
     tokenizer.save_pretrained(clone / MODEL)
     scripts = blocks(page, "python")
-    commands = [make_demo()] * bool(scripts) + shown_commands(page)
+    # Measurements need data sets that the project does not ship.
+    shown = [words for words in shown_commands(page) if not any("DATA/" in word for word in words)]
+    commands = [make_demo()] * bool(scripts) + shown
     assert commands
     run_ranks(1, _follow, clone, commands, scripts)
 
