@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from deca_ds.algorithm.schedule import INNER_STEPS
-from experiments.methods import METHODS
+from experiments.methods import METHODS, VISIT
 from experiments.study import NotRun, Scores, Study, best
 from experiments.tasks import TASKS
 from experiments.trial import Trial
@@ -119,10 +119,7 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
             row("default", "clipping at 1", flags={"max_grad_norm": 1.0}),
             row("default", "even split", dirichlet=None),
             *(row("default", f"graph: {graph}", flags={"topology": graph}) for graph in graphs),
-            *(
-                row("default", f"R = {r}", flags={"inner_steps": r})
-                for r in (base.steps // 12, base.steps // 6)
-            ),
+            *(row("default", f"R = {r}", flags={"inner_steps": r}) for r in (VISIT // 4, VISIT // 2)),
             *(row("default", f"layers a block: {n}", flags={"layers_per_block": n}) for n in (1, 3)),
         ],
         "larger_model": [

@@ -68,3 +68,15 @@ def test_decaf_keeps_the_best_low_rank_part_of_the_mixed_products():
     u, values, vt = torch.linalg.svd((shares[:, None, None] * ups @ downs).sum(0))
     down, up = refactor(downs, ups, shares)
     torch.testing.assert_close(up @ down, u[:, :2] * values[:2] @ vt[:2])
+
+
+@pytest.mark.slow
+def test_every_row_of_the_other_tables_runs(data, tmp_path):
+    rows = [
+        {"instruction": "the old crab", "input": "", "output": "some salt " * (1 + i % 3)} for i in range(40)
+    ]
+    (data / "alpaca.json").write_text(json.dumps(rows))
+    command = [data, tmp_path, "--model", data / "model", "--clients", 2, "--steps", 3, "--seeds", 1]
+    main([*map(str, command), "--tables", "time", "alpaca", "small_gradients", "variations"])
+    text = (tmp_path / "tables.md").read_text()
+    assert text.count(".svg") == 4 and "Not run" not in text and "nan" not in text
