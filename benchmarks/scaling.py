@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import os
 import time
 from typing import NamedTuple
 
@@ -65,6 +66,7 @@ def measure(size: Size) -> dict[str, float]:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
     torch.set_num_threads(1)
     measure(Size())  # libraries set themselves up at their first call
     rows = {name: measure(size) for name, size in SIZES.items()}

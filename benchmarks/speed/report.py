@@ -41,13 +41,14 @@ def _figures(cases: dict[str, Case]) -> str:
         for name in filter(case.__contains__, ENTRIES):
             rounds = case[name]
             speeds = [row["speed"] for row in rounds]
+            spread = f" ({min(speeds):,.0f} to {max(speeds):,.0f})" if len(speeds) > 1 else ""
             share, state = _middle(rounds, "update_share"), _middle(rounds, "state_per_parameter")
             sizes = (_middle(rounds, field) for field in ("pass_bytes", "peak_bytes", "cache_bytes"))
             lines.append(
                 [
                     workload,
                     name,
-                    f"{median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
+                    f"{median(speeds):,.0f}{spread}",
                     f"{median(speeds) / _middle(rounds, 'thrift') / 1e9:,.0f}",
                     f"{share:.1%}" if share else "",
                     f"{state:.1f}" if state else "",

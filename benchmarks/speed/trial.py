@@ -125,7 +125,10 @@ def _measure(trial: Trial, entry: contenders.Entry, feed: list[Batch], world: An
     result["cache_bytes"] = cache.bytes if cache else 0
     if trial.measure_memory and trial.inner_steps > 1 and not (entry.sharding or contender.engine):
         active = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        held = _bytes_in_update(contender, warm_up[0]) - weights - (cache.bytes if cache else 0)
+        if cache:
+            cache.budget = 0
+            cache.invalidate()
+        held = _bytes_in_update(contender, warm_up[0]) - weights
         result["state_per_parameter"] = held / active
     return result
 
