@@ -181,7 +181,8 @@ class Footprint:
         def of_weights(names: Collection[str]) -> int:
             return sum(size for name in names if (size := anatomy.sizes[name] * anatomy.itemsize) < LARGE)
 
-        small = {GATHERED: of_weights(anatomy.shapes)}
+        # ZeRO-3 receives each layer in a buffer of its own, and copies the weights out of it.
+        small = {GATHERED: of_weights(anatomy.shapes) * (1 + (self.ranks.sharding == "zero3"))}
         if block and 4 * block.size >= LARGE:
             small[GRADIENT] = of_weights(block.names) * self._threads
         if block and 4 * self.ranks.share(block) >= LARGE:
