@@ -1,6 +1,7 @@
 """`deca-ds doctor`: what is installed, and what this machine can run."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -21,12 +22,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from deca_ds.planning.installation import examine
-    from deca_ds.sites.config import read_site
-    from deca_ds.sites.probe import examine_links
 
-    links = examine_links(read_site(args.site), args.wait) if args.site else ()
+    findings: Iterable[tuple[str, str, str]] = examine()
+    if args.site:  # these import torch, which may be what is broken
+        from deca_ds.sites.config import read_site
+        from deca_ds.sites.probe import examine_links
+
+        findings = chain(findings, examine_links(read_site(args.site), args.wait))
     problems = 0
-    for state, subject, text in chain(examine(), links):
+    for state, subject, text in findings:
         print(f"{state:8}{subject:14}{text}", flush=True)
         problems += state == "PROBLEM"
     print(
