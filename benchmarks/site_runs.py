@@ -13,6 +13,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -110,14 +111,20 @@ def faults(data: Path, out: Path, only: list[str]) -> None:
         4,
         lambda index, label: topics.setdefault(label, len(topics)) if index % 2 else index // 2 % 4,
     )
-    print("| one site is | steps that it missed | same model at all sites | accuracy |\n|---|---|---|---|")
+    print("| one site is | steps that it missed | longest wait of a neighbour, s | one model | accuracy |")
+    print("|---|---|---|---|---|")
     for mishap in only or VICTIMS:
         outputs = [out / mishap.replace(" ", "-") / f"out-{site}" for site in range(4)]
         if not (outputs[0] / "summary.json").exists():
             disturb(mishap, files, data / "ag_news_test.csv", outputs)
         models = {path.read_bytes() for path in outputs[0].parent.glob("out-*/model/model.safetensors")}
         missed, scores = STEPS - len(rows(outputs[VICTIMS[mishap] or 0])), summary(outputs[0])["eval"]
-        print(f"| {mishap} | {missed} | {'yes' if len(models) == 1 else 'NO'} | {scores['accuracy']:.3f} |")
+        neighbour = outputs[0 if VICTIMS[mishap] is None else VICTIMS[mishap] - 1]
+        waits = [row["wait_seconds"][0] for row in rows(neighbour) if "wait_seconds" in row]
+        longest, same = max(after - before for before, after in pairwise(waits)), len(models) == 1
+        print(
+            f"| {mishap} | {missed} | {longest:.1f} | {'yes' if same else 'NO'} | {scores['accuracy']:.3f} |"
+        )
 
 
 def costs(data: Path, out: Path, only: list[str]) -> None:
