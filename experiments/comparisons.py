@@ -57,8 +57,9 @@ def measure(study: Study, row: Row, seeds: int) -> Result:
             seeded = replace(trial, seed=seed)
             result.tests.append(study.scores(seeded, "test"))
             result.costs.append(study.cost(seeded))
-            if row.clients:
-                result.clients.append(study.client_scores(seeded))
+    with suppress(NotRun):
+        for seed in range(len(result.tests) if row.clients else 0):
+            result.clients.append(study.client_scores(replace(trial, seed=seed)))
     if not result.tests:
         raise NotRun
     return result
