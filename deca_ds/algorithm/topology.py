@@ -60,6 +60,14 @@ class Topology:
         return matrix
 
     @cached_property
+    def symmetric(self) -> bool:
+        """Whether neighbours always give each other the same weight."""
+        turns = range(self.period)
+        return all(
+            self._weight(i, j, t) == self._weight(j, i, t) for i, j in self._graph.edges for t in turns
+        )
+
+    @cached_property
     def spectral_gap(self) -> float:
         """The share of the clients' disagreement that one gossip removes in the long run: 1 - |lambda_2|."""
         product = reduce(lambda done, t: self.matrix(t) @ done, range(1, self.period), self.matrix(0))

@@ -63,9 +63,9 @@ class Mixer:
         A message that is missing or not finite is left out, so its weight falls to this client. Returns 1 if any
         was not finite, else 0.
         """
-        # Scaling a client's row by 1 / share keeps the mean weighted by shares, on directed graphs too.
-        damping = min(self.shares) / self.shares[self.client]
-        weights = {j: w * damping for j, w in sorted(self.topology.sources(self.client, turn).items())}
+        weights = {
+            j: w * self._damping(j) for j, w in sorted(self.topology.sources(self.client, turn).items())
+        }
         targets = self.topology.targets(self.client, turn)
 
         sound = x.new_ones(())
@@ -147,6 +147,11 @@ class Mixer:
 
         list(_pipeline(starmap(up, receive(self._below, UP))))
         list(_pipeline(starmap(down, receive(parents, DOWN))))
+
+    def _damping(self, neighbour: int) -> float:
+        """Keeps the mean weighted by shares: share times weight must balance on each edge, or else at each client."""
+        own = self.shares[self.client]
+        return (min(own, self.shares[neighbour]) if self.topology.symmetric else min(self.shares)) / own
 
     def _peer(self, client: int, lane: Lane) -> Peer:
         return Peer(client, lane.holders[self.layouts[client]])

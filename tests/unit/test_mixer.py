@@ -69,6 +69,11 @@ def test_gossip_keeps_the_mean_and_draws_clients_together(graph, shares, compres
     assert after.std(0).mean() < 0.9 * before.std(0).mean()
 
 
+def test_a_light_client_does_not_slow_the_gossip_between_heavy_ones():
+    before, after = on_clients("complete", [1000.0, 1000.0, 1.0], gossips(None, 1))
+    assert (after[0] - after[1]).norm() < 0.34 * (before[0] - before[1]).norm()
+
+
 @every_graph
 def test_plain_gossip_multiplies_by_the_mixing_matrix(graph):
     before, after = on_clients(graph, [1.0] * 6, gossips(None, 2))
@@ -90,7 +95,7 @@ def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares,
     ]
 
 
-@pytest.mark.parametrize("compression", CODECS)
+@pytest.mark.parametrize("compression", ["none", "int8", "int4"])  # those of the closing average
 @pytest.mark.parametrize("sick", range(3))
 def test_values_that_are_not_finite_are_left_out_of_gossip_and_of_the_average(compression, sick):
     codec, spoilt = CODECS[compression], {}
