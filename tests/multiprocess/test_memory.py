@@ -1,6 +1,7 @@
 """What a rank holds beside the weights, counted over every live tensor."""
 
 import functools
+import time
 
 import pytest
 import torch
@@ -41,7 +42,12 @@ def _run(shards):
 def _held(client):
     if client.engine:
         client.engine.empty_partition_cache()
-    return toys.tensor_bytes()
+    # gloo's threads let go of a collective's tensors only a moment after it has returned.
+    readings = []
+    for _ in range(3):
+        time.sleep(0.05)
+        readings.append(toys.tensor_bytes())
+    return min(readings)
 
 
 @functools.cache
