@@ -1,6 +1,5 @@
 """Activations of examples seen before, at the depth up to which the model has stayed the same."""
 
-import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from hashlib import blake2b
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deca_ds.fast.batch import Example
+from deca_ds.sharding.room import device_memory
 
 #: Share of the device's memory that the cache may take when no budget is given.
 DEFAULT_SHARE = 32
@@ -64,7 +64,7 @@ class PrefixCache:
 
     def _admit(self, key: bytes, depth: int, state: Tensor) -> None:
         if self.budget is None:
-            self.budget = _memory(state.device) // DEFAULT_SHARE
+            self.budget = device_memory(state.device, 1) // DEFAULT_SHARE
         size = state.nbytes + _OVERHEAD
         self._drop(key)
         # Blocks are visited in ascending order, so the oldest entry is the shallowest.
@@ -95,9 +95,3 @@ class PrefixCache:
 
 def _key(example: Example) -> bytes:
     return blake2b(example.tokens.tobytes(), digest_size=16).digest()
-
-
-def _memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
