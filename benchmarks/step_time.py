@@ -13,7 +13,7 @@ from deca_ds.algorithm.schedule import INNER_STEPS, Position
 from deca_ds.algorithm.topology import Topology, build_topology
 from deca_ds.config import Compression, DecaConfig, GraphName
 from deca_ds.gossip.mixer import chunk_size
-from deca_ds.gossip.network import gossips_at
+from deca_ds.gossip.network import due_at
 from deca_ds.planning.traffic import payload
 
 
@@ -38,9 +38,9 @@ def network_seconds(job: Job, link: tuple[float, float], topology: Topology, con
     rate, round_trip = link
     clients = range(topology.clients)
 
-    def exchange(elements: int, compression: Compression, copies: int, hops: int) -> float:
+    def exchange(elements: int, compression: Compression, copies: int, hops: int, itemsize: int = 4) -> float:
         chunks = math.ceil(elements / job.gpus / chunk_size(topology))
-        sending = copies * 8 * payload(elements, compression) / rate
+        sending = copies * 8 * payload(elements, compression, itemsize) / rate
         return max(sending, chunks * round_trip / 2) + (hops - 1) * sending / chunks + hops * round_trip
 
     def depth(client: int) -> int:
@@ -50,10 +50,13 @@ def network_seconds(job: Job, link: tuple[float, float], topology: Topology, con
         return hops
 
     visit = [Position(0, 0, 0, inner, INNER_STEPS) for inner in range(INNER_STEPS)]
-    gossips = sum(gossips_at(position, config, topology.clients) for position in visit)
+    tracks, gossips = map(
+        sum, zip(*(due_at(position, config, topology.clients) for position in visit), strict=True)
+    )
     share = job.block // config.gossip_every if config.stagger else job.block
     degree = max(len(topology.targets(i, 0)) for i in clients)
     seconds = gossips * exchange(share, config.compression, degree, 1)
+    seconds += tracks * exchange(share, config.compression, degree, 1, itemsize=2)  # gradients, in bf16
     if config.closing_average:
         children = max(len(topology.children(i)) for i in clients)
         seconds += 2 * exchange(job.block, config.closing_compression, children, max(map(depth, clients)))

@@ -15,7 +15,7 @@ Count = Annotated[int, Field(ge=1)]
 #: Two bits are too few for the closing average, whose coding error no later message makes up for.
 ClosingCompression = Literal["none", "int8", "int4"]
 Compression = Literal[ClosingCompression, "int2"]
-Signal = Literal["gradient", "paper", "none"]
+Signal = Literal["tracking", "paper", "none"]
 GraphName = Literal[
     "ring", "complete", "torus", "star", "bipartite", "erdos-renyi", "exponential", "one-peer-exponential"
 ]
@@ -107,11 +107,11 @@ class DecaConfig(Settings):
         0.0, ge=0, description="Clip each client's gradient of the active block to this norm; 0 is off."
     )
     signal: Signal = Field(
-        "gradient",
-        description="Consensus signal: the neighbours' pull in gradient units, as published, or none.",
+        "tracking",
+        description="What keeps clients with unlike data together: gradient tracking, the published BMA, or nothing.",
     )
     consensus_betas: tuple[Beta, Beta] = Field(
-        (0.9, 0.999), description="One minus the consensus signal's weight in each moment."
+        (0.9, 0.999), description="One minus the `paper` signal's weight in each moment."
     )
 
     total_steps: Count | None = Field(None, description="Length of the run, to which the schedule is fitted.")
@@ -164,6 +164,9 @@ class DecaConfig(Settings):
         if self.stagger and (self.signal != "none" or not self.closing_average):
             raise ValueError("'stagger' (preset 'wan') needs 'signal' = 'none' and the 'closing_average'")
         return self
+
+    def tracks(self, clients: int) -> bool:
+        return self.signal == "tracking" and clients > 1
 
     @property
     def compressed(self) -> bool:

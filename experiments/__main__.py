@@ -19,7 +19,12 @@ from experiments.comparisons import Row, measure, tables
 from experiments.study import NotRun, Study
 from experiments.trial import Trial
 
-LARGER = Trial(model="HuggingFaceTB/SmolLM2-135M", steps=60, flags={"batch_size": 2})
+LARGER = Trial(
+    model="HuggingFaceTB/SmolLM2-135M",
+    dtype="bfloat16",
+    steps=40,
+    flags={"batch_size": 2, "layers_per_block": 6},
+)
 
 
 def run_table(study: Study, name: str, rows: Sequence[Row], seeds: int) -> str:

@@ -21,7 +21,8 @@ class Branch(nn.Module):
     def __init__(self, base: nn.Linear, inputs: int, width: int, bias: bool) -> None:
         super().__init__()
         self.base = base
-        self.down, self.up = nn.Linear(inputs, width, bias), nn.Linear(width, base.out_features, bias)
+        self.down = nn.Linear(inputs, width, bias, dtype=base.weight.dtype)
+        self.up = nn.Linear(width, base.out_features, bias, dtype=base.weight.dtype)
         for parameter in self.up.parameters():
             nn.init.zeros_(parameter)
 

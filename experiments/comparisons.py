@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from deca_ds.algorithm.schedule import INNER_STEPS
-from experiments.methods import METHODS, VISIT
+from experiments.methods import METHODS, MOMENTUM, VISIT
 from experiments.study import NotRun, Scores, Study, best
 from experiments.tasks import TASKS
 from experiments.trial import Trial
@@ -82,9 +82,14 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         return row
 
     def main_methods(table: Trial) -> list[Row]:
-        no_flags = Row("DECA default, no search", table, None)
-        methods = ("default", "paper", "central-block", "lora", "central-adamw")
-        return [*map(of(table), methods), no_flags]
+        default, *others = map(of(table), ("default", "paper", "central-block", "lora", "central-adamw"))
+        return [default, Row("DECA default, no search", table, None), *others]
+
+    def against_lora(table: Trial) -> list[Row]:
+        return [
+            replace(of(table)("default", f"DECA default, {name}"), lora_time=share)
+            for name, share in (("in LoRA's time", 1.0), ("in half of LoRA's time", 0.5))
+        ]
 
     def with_clients(rows: list[Row]) -> list[Row]:
         return [replace(row, clients=row.trial.method == "default" and bool(row.searched)) for row in rows]
@@ -96,35 +101,40 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         title = f"{TASKS[task].title}, {METHODS[method].title}"
         return Row(title, trial, None, most_seeds=1 if method == "paper" else None)
 
-    row = of(base)
-    signals = ("no-bma", "published", "unit-norm", "local", "diffusion")
+    row, tfns, alpaca = of(base), replace(base, task="tfns"), replace(base, task="alpaca")
+    signals = ("no-bma", "published", "unit-norm", "local", "gradient-units", "diffusion")
     graphs = ("erdos-renyi", "bipartite", "one-peer-exponential")
     return {
-        "wan": [*starmap(wan, product(("ag_news", "tfns"), ("default", "wan"))), wan("tfns", "paper")],
         "ag_news": with_clients(main_methods(base)),
-        "skew": with_clients([row("default", dirichlet=0.05), row("paper", dirichlet=0.05)]),
-        "tfns": main_methods(replace(base, task="tfns")),
-        "time": [
-            replace(row("default", f"DECA default, {name}"), lora_time=share)
-            for name, share in (("LoRA's time", 1.0), ("half of LoRA's time", 0.5))
+        "skew": with_clients(
+            [row(method, dirichlet=0.05) for method in ("default", "paper", "no-bma", "lora")]
+        ),
+        "tfns": main_methods(tfns),
+        "alpaca": [
+            *main_methods(alpaca),
+            of(alpaca)("default", "DECA, `betas` (0.9, 0.999)", flags=MOMENTUM),
         ],
+        "time": against_lora(base),
         "signals": [
-            *(row(method, rate_of="default") for method in signals),
+            *(row(method, rate_of="no-bma") for method in signals),
             row("paper-no-bma", None, "paper"),
         ],
-        "baselines": [*map(row, ("adapters", "decaf", "adamw", "fedavg", "alone"))],
-        "alpaca": main_methods(replace(base, task="alpaca")),
+        "baselines": [
+            *map(row, ("lora-0.9", "adapters", "decaf", "adamw", "fedavg", "alone", "lora-tracking"))
+        ],
         "small_gradients": [row(method, small_gradients=True) for method in ("default", "paper")],
         "variations": [
-            row("default", "betas 0.6, 0.999", flags={"betas": [0.6, 0.999]}),
-            row("default", "clipping at 1", flags={"max_grad_norm": 1.0}),
             row("default", "even split", dirichlet=None),
             *(row("default", f"graph: {graph}", flags={"topology": graph}) for graph in graphs),
             *(row("default", f"R = {r}", flags={"inner_steps": r}) for r in (VISIT // 4, VISIT // 2)),
             *(row("default", f"layers a block: {n}", flags={"layers_per_block": n}) for n in (1, 3)),
+            row("default", "`betas` (0.9, 0.999)", flags=MOMENTUM),
+            row("default", "clipping at 1", flags={"max_grad_norm": 1.0}),
+            row("default", "int4 gossip", flags={"compression": "int4"}),
         ],
         "larger_model": [
-            Row(METHODS[method].title, replace(larger, method=method), None)
-            for method in ("default", "central-block")
+            Row(METHODS[method].title, replace(larger, method=method), replace(base, method=method))
+            for method in ("default", "central-block", "lora")
         ],
+        "wan": [*starmap(wan, product(("ag_news", "tfns"), ("default", "wan"))), wan("tfns", "paper")],
     }

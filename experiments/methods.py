@@ -14,6 +14,10 @@ VISIT = 24
 #: One block that is never left: gossip with plain AdamW, and an exact average at the end.
 _ADAMW = {"blocks": [["*"]], "inner_steps": NEVER, "signal": "none"}
 _SILENT = {"gossip_every": NEVER, "signal": "none"}
+_PAPER = {"preset": "paper", "inner_steps": VISIT}
+_BMA = {"signal": "paper"}
+#: Adam's usual moments, in place of those that `train` chooses.
+MOMENTUM = {"betas": [0.9, 0.999]}
 
 
 @dataclass(frozen=True)
@@ -39,23 +43,32 @@ class Method:
 
 
 METHODS = {
-    "default": Method("DECA default", start=1, keeps_clients=True),
-    "paper": Method("DECA `paper`", {"preset": "paper", "inner_steps": VISIT}, keeps_clients=True),
-    "wan": Method("DECA `wan`", {"preset": "wan"}, 1),
-    "no-bma": Method("no BMA", {"signal": "none"}, 1),
-    "paper-no-bma": Method(
-        "`paper` without BMA", {"preset": "paper", "inner_steps": VISIT, "signal": "none"}
+    "default": Method("DECA default", keeps_clients=True),
+    "paper": Method("DECA `paper`", _PAPER, keeps_clients=True),
+    "wan": Method("DECA `wan`", {"preset": "wan"}),
+    "no-bma": Method("no signal", {"signal": "none"}, 1),
+    "paper-no-bma": Method("`paper` without BMA", _PAPER | {"signal": "none"}),
+    "published": Method("BMA as published", _BMA),
+    "unit-norm": Method("BMA at unit norm", _BMA, reading="unit norm"),
+    "local": Method("local minus aggregated, unit norm", _BMA, reading="local minus aggregated"),
+    "gradient-units": Method("local minus aggregated, gradient units", _BMA, reading="gradient units"),
+    "diffusion": Method("exact diffusion", _BMA, reading="exact diffusion"),
+    "lora": Method("decentralized LoRA", _ADAMW, 4, adapt=add_lora, average_every=VISIT),
+    "lora-0.9": Method(
+        "decentralized LoRA, `betas` (0.9, 0.999)", _ADAMW | MOMENTUM, 4, adapt=add_lora, average_every=VISIT
     ),
-    "published": Method("signal as published", {"signal": "paper"}, 1),
-    "unit-norm": Method("signal at unit norm", start=1, reading="unit norm"),
-    "local": Method("signal: local minus aggregated", start=1, reading="local minus aggregated"),
-    "diffusion": Method("exact diffusion", start=1, reading="exact diffusion"),
-    "lora": Method("decentralized LoRA", _ADAMW, 3, adapt=add_lora, average_every=VISIT),
-    "adapters": Method("decentralized adapters", _ADAMW, 3, adapt=add_adapters, average_every=VISIT),
-    "decaf": Method("DeCAF", _ADAMW | _SILENT, 3, adapt=add_lora, average_every=VISIT, products=True),
-    "adamw": Method("decentralized AdamW", _ADAMW, 1, average_every=VISIT),
-    "fedavg": Method("periodic averaging", _ADAMW | _SILENT, 1, average_every=VISIT // 3),
-    "alone": Method("each client alone", _ADAMW | _SILENT, apart=True, keeps_clients=True),
-    "central-block": Method("centralized block Adam", start=1, central=True),
-    "central-adamw": Method("centralized AdamW", _ADAMW, 1, central=True),
+    "lora-tracking": Method(
+        "LoRA with our gradient tracking",
+        _ADAMW | {"signal": "tracking"},
+        3,
+        adapt=add_lora,
+        average_every=VISIT,
+    ),
+    "adapters": Method("decentralized adapters", _ADAMW, 4, adapt=add_adapters, average_every=VISIT),
+    "decaf": Method("DeCAF", _ADAMW | _SILENT, 4, adapt=add_lora, average_every=VISIT, products=True),
+    "adamw": Method("decentralized AdamW", _ADAMW, average_every=VISIT),
+    "fedavg": Method("periodic averaging", _ADAMW | _SILENT, average_every=VISIT // 3),
+    "alone": Method("each client alone", _ADAMW | _SILENT, -1, apart=True, keeps_clients=True),
+    "central-block": Method("centralized block Adam", central=True),
+    "central-adamw": Method("centralized AdamW", _ADAMW, -1, central=True),
 }

@@ -1,4 +1,4 @@
-"""Readings of the consensus step that the package does not offer, swapped in for its own during a run."""
+"""Readings of the consensus step that the package does not offer, swapped in for the paper's during a run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deca_ds.algorithm.update import Rates, adam_step
-from deca_ds.optimizer import deca
+from deca_ds.optimizer import inner_step
 
 
 def _unit_norm(
@@ -23,7 +23,6 @@ def _unit_norm(
     *,
     taken: Tensor,
     betas: tuple[float, float],
-    **_: Any,
 ) -> None:
     """h = x' - x+ if `of_pull`, else x+ - x; either scaled to norm 1."""
     x.add_(pull)
@@ -32,6 +31,15 @@ def _unit_norm(
     h /= h.norm().clamp(min=torch.finfo().tiny)
     m.lerp_(h, 1 - betas[0])
     v.lerp_(h * h, 1 - betas[1])
+
+
+def _gradient_units(
+    x: Tensor, pull: Tensor, m: Tensor, v: Tensor, rates: Rates, *, taken: Tensor, betas: tuple[float, float]
+) -> None:
+    """h = (x' - x+) / lr, at most one step, times Adam's denominator; it is added to the first moment."""
+    x.add_(pull)
+    denominator = (v / (1 - rates.betas[1] ** float(taken))).sqrt_().add_(rates.eps)
+    m.addcmul_(pull.div_(-rates.lr).clamp_(-1, 1), denominator, value=1 - betas[0])
 
 
 def _exact_diffusion() -> dict[str, Callable[..., None]]:
@@ -48,12 +56,13 @@ def _exact_diffusion() -> dict[str, Callable[..., None]]:
         x.add_(pull, alpha=0.5)
         corrections[x.data_ptr()].add_(pull, alpha=0.5)
 
-    return {"adam_step": step, "consensus_step": consensus}
+    return {"adam_step": step, "paper_consensus": consensus}
 
 
 READINGS: dict[str, Callable[[], dict[str, Callable[..., None]]]] = {
-    "unit norm": lambda: {"consensus_step": partial(_unit_norm, False)},
-    "local minus aggregated": lambda: {"consensus_step": partial(_unit_norm, True)},
+    "unit norm": lambda: {"paper_consensus": partial(_unit_norm, False)},
+    "local minus aggregated": lambda: {"paper_consensus": partial(_unit_norm, True)},
+    "gradient units": lambda: {"paper_consensus": _gradient_units},
     "exact diffusion": _exact_diffusion,
 }
 
@@ -63,5 +72,5 @@ def reading(name: str | None) -> Iterator[None]:
     if name is None:
         yield
     else:
-        with patch.multiple(deca, **READINGS[name]()):
+        with patch.multiple(inner_step, **READINGS[name]()):
             yield

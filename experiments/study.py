@@ -31,7 +31,7 @@ class Study:
 
     def __init__(self, data: Path, folder: Path, allowance: float = math.inf) -> None:
         self.folder, self._deadline = folder, time.process_time() + allowance
-        self._workload = cache(lambda task, model: Workload(data, TASKS[task], model))
+        self._open = cache(lambda task, model, dtype: Workload(data, TASKS[task], model, dtype))
 
     def cost(self, trial: Trial) -> dict[str, float]:
         """Trains the trial if need be. Its `lr`, `cpu_seconds`, `tokens` and `sent_bytes`."""
@@ -39,7 +39,7 @@ class Study:
         def run() -> dict[str, float]:
             config = self._config(trial, self._home(trial))
             config.run.output.mkdir(parents=True, exist_ok=True)
-            outcome = train(trial, self._workload(trial.task, trial.model), config)
+            outcome = train(trial, self._workload(trial), config)
             own = outcome.own if METHODS[trial.method].keeps_clients else []
             torch.save({"agreed": outcome.agreed, "own": own}, config.run.output / "weights.pt")
             return {"lr": config.run.lr, "cpu_seconds": outcome.cpu_seconds} | asdict(outcome.totals)
@@ -72,12 +72,11 @@ class Study:
         return self._kept(trial, "clients", run)
 
     def search(self, trial: Trial) -> dict[int, float]:
-        """Validation merit by doublings of the rate, at seed 0. The range grows until the best lies inside."""
+        """Minus the validation loss by doublings of the rate, at seed 0. The range grows until the best lies inside."""
 
         def merit(doublings: int) -> float:
-            scores = self.scores(replace(trial, seed=0, doublings=doublings), "validation")
-            value = scores.get("accuracy", -scores["loss"])
-            return value if scores["loss"] < math.inf else -math.inf
+            loss = self.scores(replace(trial, seed=0, doublings=doublings), "validation")["loss"]
+            return -loss if loss < math.inf else -math.inf
 
         start = METHODS[trial.method].start
         merits = {start: merit(start)}
@@ -85,16 +84,19 @@ class Study:
             merits[missing[0]] = merit(missing[0])
         return merits
 
+    def _workload(self, trial: Trial) -> Workload:
+        return self._open(trial.task, trial.model, trial.dtype)
+
     def _inputs(self, trial: Trial, part: str) -> tuple[Examples, dict[str, Any]]:
         self.cost(trial)
-        examples = getattr(self._workload(trial.task, trial.model), part)
+        examples = getattr(self._workload(trial), part)
         return examples, torch.load(self._home(trial) / "weights.pt", weights_only=True)
 
     def _score(self, trial: Trial, weights: Any, examples: Examples) -> Scores:
-        return score(trial, self._workload(trial.task, trial.model), weights, examples)
+        return score(trial, self._workload(trial), weights, examples)
 
     def _config(self, trial: Trial, output: Path) -> TrainConfig:
-        return trial.config(self._workload(trial.task, trial.model).pretrained.hidden_size, output)
+        return trial.config(self._workload(trial).pretrained.hidden_size, output)
 
     def _home(self, trial: Trial) -> Path:
         """Named after the resolved settings, so that a changed default is not answered from old results."""

@@ -13,6 +13,7 @@ from torch import nn
 
 from deca_ds.data import DataConfig, Examples, Source
 from deca_ds.data.batches import IGNORED
+from deca_ds.training.config import Dtype
 from deca_ds.training.pretrained import Pretrained, load_weights
 
 
@@ -44,8 +45,8 @@ TASKS = {
 class Workload:
     """A task, tokenized for a model."""
 
-    def __init__(self, folder: Path, task: Task, model: str) -> None:
-        self._name = model
+    def __init__(self, folder: Path, task: Task, model: str, dtype: Dtype) -> None:
+        self._name, self._dtype = model, dtype
         self.pretrained = Pretrained.open(model)
         config = DataConfig(max_length=task.max_length, label_names=task.label_names)
 
@@ -70,7 +71,7 @@ class Workload:
     @cached_property
     def _model(self) -> nn.Module:
         """Its head keeps only the tokens that some answer uses: a small model's whole head is most of its cost."""
-        model = load_weights(self._name, "float32").train()
+        model = load_weights(self._name, self._dtype).train()
         kept = torch.from_numpy(np.unique(np.concatenate(list(self._answers())))).long()
         whole = model.get_output_embeddings().weight.detach()
         head = nn.Linear(whole.shape[1], len(kept), bias=False)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from deca_ds import DECA, fast_step, simulate
 from deca_ds.data import Batches, Examples, split
 from deca_ds.training import defaults
-from deca_ds.training.config import TrainConfig
+from deca_ds.training.config import Dtype, TrainConfig
 from deca_ds.training.evaluation import evaluate
 from deca_ds.training.journal import Journal, Totals
 from deca_ds.training.output import Output
@@ -32,6 +32,7 @@ class Trial:
     task: str = "ag_news"
     method: str = "default"
     model: str = "EleutherAI/pythia-14m"
+    dtype: Dtype = "float32"
     clients: int = 8
     steps: int = 72
     dirichlet: float | None = 0.25
@@ -49,6 +50,7 @@ class Trial:
             "model": self.model,
             "data": task.train,
             "output": output,
+            "dtype": self.dtype,
             "transport": "local",
             "clients": self.clients,
             "dirichlet": self.dirichlet if task.test else None,

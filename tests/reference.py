@@ -45,7 +45,7 @@ def train(
     clients = range(len(weights))
     models = [copy.deepcopy(model) for _ in clients]
     x = [{name: p.detach().float().clone() for name, p in model.named_parameters()} for _ in clients]
-    m, v = ([{name: torch.zeros_like(p) for name, p in own.items()} for own in x] for _ in range(2))
+    m, v, c = ([{name: torch.zeros_like(p) for name, p in own.items()} for own in x] for _ in range(3))
     for step in range(steps):
         block, r = blocks[step // inner_steps % len(blocks)], step % inner_steps
         grads = []
@@ -64,8 +64,15 @@ def train(
         for name, rows in block.items():
             factor, decay = group_of(name) if group_of else (1, 0)
             rate, decayed, half, root = lr * factor, [], [], []
+            used = [grads[i][name] for i in clients]
+            if not paper:
+                y = [used[i] + (c[i][name][rows] if r else 0) for i in clients]
+                for i in clients:
+                    mixed = sum(weights[i][j] * (y[j] - y[i]) for j in clients) * (r < inner_steps - 1)
+                    c[i][name][rows] = 0.95 * ((c[i][name][rows] if r else 0) + mixed)
+                    used[i] = y[i] + mixed
             for i in clients:
-                g, mi, vi = grads[i][name], m[i][name][rows], v[i][name][rows]
+                g, mi, vi = used[i], m[i][name][rows], v[i][name][rows]
                 if r == 0 and without != "reset":
                     mi.zero_(), vi.zero_()
                 mi[:] = g if without == "m" else a1 * mi + (1 - a1) * g
@@ -76,11 +83,10 @@ def train(
                 decayed.append(x[i][name][rows] * (1 - rate * decay))
                 half.append(decayed[i] if without == "adam" else decayed[i] - rate * m_hat / root[i])
             for i in clients:
-                pull = sum(weights[i][j] * (half[j] - half[i]) for j in clients) * (without != "gossip")
+                gossips = without != "gossip" and (paper or r % 2)
+                pull = sum(weights[i][j] * (half[j] - half[i]) for j in clients) * gossips
                 mixed = half[i] + pull
                 h = (mixed - decayed[i]) * (without != "signal")
-                if not paper:
-                    m[i][name][rows] -= (1 - b1) * (pull / rate).clamp(-1, 1) * root[i]
                 if paper and without != "bma_m":
                     m[i][name][rows] = b1 * m[i][name][rows] + (1 - b1) * h
                 if paper and without != "bma_v":

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, reduce
 
 import networkx as nx
@@ -91,9 +91,13 @@ def build_topology(spec: GraphName | OwnGraph, clients: int, seed: int = 0) -> T
 
 def among(clients: list[int], edges: list[tuple[int, int]]) -> Topology:
     """Metropolis weights on the clients that are left."""
+    return _metropolis(_graph(clients, edges))
+
+
+def _graph(clients: Iterable[int], edges: list[tuple[int, int]]) -> nx.Graph:
     graph = nx.empty_graph(clients)
     graph.add_edges_from(edges)
-    return _metropolis(graph)
+    return graph
 
 
 def _named(name: GraphName, clients: int, seed: int) -> nx.Graph:
@@ -147,8 +151,7 @@ def _from_edges(edges: list[tuple[int, int]], clients: int) -> nx.Graph:
             raise ConfigError(f"topology: edge {list(edge)} names a client outside 0 to {clients - 1}")
         if edge[0] == edge[1]:
             raise ConfigError(f"topology: edge {list(edge)} joins a client to itself; leave it out")
-    graph = nx.empty_graph(clients)
-    graph.add_edges_from(edges)
+    graph = _graph(range(clients), edges)
     apart = sorted(set(graph) - nx.node_connected_component(graph, 0))
     if apart:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""The DECA update rule, on flat fp32 tensors. Gossip happens between its two halves."""
+"""The DECA update rule, on flat fp32 tensors. The exchanges with neighbours happen between its parts."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from deca_ds.algorithm.tiles import tiles
-from deca_ds.config import Signal
+
+#: What a correction loses at each exchange. The clients' corrections must add up to zero, and a lost message or
+#: neighbour upsets that; this lets the error fade.
+LEAK = 0.05
 
 
 class Rates(NamedTuple):
@@ -19,8 +22,33 @@ class Rates(NamedTuple):
     weight_decay: float
 
 
+def correct(g: Tensor, c: Tensor, divisor: Tensor, skip: Tensor) -> None:
+    """y = g / divisor + c, in g's place. Where `skip` is 1, g counts as zero: neighbours still expect a y."""
+    factor = torch.where(skip.bool(), 0, 1 / divisor)
+    for g_, c_ in tiles(g, c):
+        g_.mul_(factor).nan_to_num_(0, 0, 0).add_(c_)
+
+
+def track(y: Tensor, c: Tensor, pull: Tensor) -> None:
+    """Gradient tracking. With `pull` = sum of w[i][j] * (y[j] - y[i]), which is used up:
+
+    z = y + pull, in y's place        c' = (1 - LEAK) * (c + pull)
+    """
+    for y_, c_, pull_ in tiles(y, c, pull):
+        y_.add_(pull_)
+        torch.mul(pull_.add_(c_), 1 - LEAK, out=c_)
+
+
 def adam_step(
-    x: Tensor, g: Tensor, m: Tensor, v: Tensor, rates: Rates, *, taken: Tensor, divisor: Tensor, skip: Tensor
+    x: Tensor,
+    g: Tensor,
+    m: Tensor,
+    v: Tensor,
+    rates: Rates,
+    *,
+    taken: Tensor,
+    divisor: Tensor | None,
+    skip: Tensor,
 ) -> None:
     """In one fused pass, with g divided by `divisor` and r = `taken`; nothing changes where `skip` is 1:
 
@@ -47,31 +75,14 @@ def _corrections(rates: Rates, taken: Tensor) -> tuple[Tensor, Tensor]:
     return m_scale.float(), v_scale.sqrt().float()
 
 
-def consensus_step(
-    x: Tensor,
-    pull: Tensor,
-    m: Tensor,
-    v: Tensor,
-    rates: Rates,
-    *,
-    taken: Tensor,
-    signal: Signal,
-    betas: tuple[float, float],
+def paper_consensus(
+    x: Tensor, pull: Tensor, m: Tensor, v: Tensor, rates: Rates, *, taken: Tensor, betas: tuple[float, float]
 ) -> None:
-    """Apply `pull` = sum of w[i][j] * (x'[j] - x'[i]), and feed it to the moments (BMA). It is used up."""
-    if signal == "none" or (signal == "gradient" and rates.lr == 0):
-        x.add_(pull)
-        return
+    """Apply `pull` = sum of w[i][j] * (x'[j] - x'[i]), and feed the move to the moments (BMA). It is used up."""
     m_scale, v_scale = _corrections(rates, taken)
     for x_, h, m_, v_ in tiles(x, pull, m, v):
         x_.add_(h)  # x+ = x' + pull
-        denominator = v_.sqrt().mul_(v_scale).add_(rates.eps)
-        if signal == "paper":
-            # h = x+ - x, with Adam's share rebuilt from the moments, so that the old x needs no buffer
-            h.addcdiv_(m_ * m_scale, denominator, value=-rates.lr)
-            m_.lerp_(h, 1 - betas[0])  # m = b1*m' + (1-b1)*h
-            v_.mul_(betas[1]).addcmul_(h, h, value=1 - betas[1])  # v = b2*v' + (1-b2)*h*h
-        else:
-            # h = (x' - x+) / lr * denominator: the gradient that would have made the pull. It counts for
-            # at most one step, or a decayed lr and coding noise would inflate it without bound.
-            m_.addcmul_(h.div_(-rates.lr).clamp_(-1, 1), denominator, value=1 - betas[0])  # m = m' + (1-b1)*h
+        # h = x+ - x, with Adam's share rebuilt from the moments, so that the old x needs no buffer
+        h.addcdiv_(m_ * m_scale, v_.sqrt().mul_(v_scale).add_(rates.eps), value=-rates.lr)
+        m_.lerp_(h, 1 - betas[0])  # m = b1*m' + (1-b1)*h
+        v_.mul_(betas[1]).addcmul_(h, h, value=1 - betas[1])  # v = b2*v' + (1-b2)*h*h

@@ -1,4 +1,4 @@
-"""The two exchanges between clients, on flat buffers: gossip, and the exact average that closes a block."""
+"""The exchanges between clients, on flat buffers: gossip of weights or gradients, and a block's closing average."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, pairwise, starmap
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from deca_ds.algorithm.topology import Topology
+from deca_ds.algorithm.update import track
 from deca_ds.gossip.codec import GROUP, Codec
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.lanes import Lane
-from deca_ds.transport.base import DOWN, GOSSIP, UP, Missed, Peer, Pending, Stamp, Transport
+from deca_ds.transport.base import DOWN, GOSSIP, TRACK, UP, Missed, Peer, Pending, Stamp, Transport
 
 #: Elements that one post may receive, from all neighbours together.
 CHUNK_BUDGET = 2**22
@@ -63,36 +64,74 @@ class Mixer:
         A message that is missing or not finite is left out, so its weight falls to this client. Returns 1 if any
         was not finite, else 0.
         """
-        weights = {
-            j: w * self._damping(j) for j, w in sorted(self.topology.sources(self.client, turn).items())
-        }
+
+        def pack(place: slice) -> tuple[Tensor, Tensor]:
+            if not coding:
+                return x[place], x[place]
+            codec, start, residual = coding
+            wanted = residual[place].add_(x[place] - start[place])
+            message = codec.encode(wanted)
+            own = codec.decode(message, len(wanted))
+            wanted.sub_(own)
+            return message, own
+
+        def use(place: slice, total: Tensor) -> None:
+            pull[place] = total
+
+        return self._pulls(lanes, stamp._replace(phase=GOSSIP), turn, coding and coding[0], pack, use).to(x)
+
+    def track(
+        self,
+        y: Tensor,
+        correction: Tensor,
+        lanes: Sequence[Lane],
+        stamp: Stamp,
+        turn: int,
+        codec: Codec | None,
+    ) -> Tensor:
+        """Gossip the corrected gradient `y`, coded or in the dtype of `correction`, and add the pull to both.
+
+        The correction itself makes up for coding errors, so there is no residual. Returns as `gossip` does.
+        """
+
+        def pack(place: slice) -> tuple[Tensor, Tensor]:
+            message = codec.encode(y[place]) if codec else y[place].to(correction.dtype)
+            return message, codec.decode(message, len(y[place])) if codec else message
+
+        def use(place: slice, total: Tensor) -> None:
+            track(y[place], correction[place], total)
+
+        return self._pulls(lanes, stamp._replace(phase=TRACK), turn, codec, pack, use).to(y)
+
+    def _pulls(
+        self,
+        lanes: Sequence[Lane],
+        stamp: Stamp,
+        turn: int,
+        codec: Codec | None,
+        pack: Callable[[slice], tuple[Tensor, Tensor]],
+        use: Callable[[slice, Tensor], None],
+    ) -> Tensor:
+        """For each chunk, `pack` gives the message and the values that it stands for, and `use` gets the pull."""
+        sources = sorted(self.topology.sources(self.client, turn).items())
+        weights = {j: w * self._damping(j) for j, w in sources}
         targets = self.topology.targets(self.client, turn)
 
-        sound = x.new_ones(())
-
-        def exchange(lane: Lane, place: slice) -> tuple[Pending, Callable[[], None]]:
-            own = message = x[place]
-            if coding:
-                codec, start, residual = coding
-                wanted = residual[place].add_(own - start[place])
-                message = codec.encode(wanted)
-                own = codec.decode(message, len(own))
-                wanted.sub_(own)
+        def exchange(lane: Lane, place: slice) -> tuple[Pending, tuple[slice, Tensor, dict[Peer, Tensor]]]:
+            message, own = pack(place)
             inbox = {self._peer(j, lane): torch.empty_like(message) for j in weights}
             outbox = {self._peer(j, lane): message for j in targets}
+            return _Lenient(self.transport.post(stamp, outbox, inbox), inbox), (place, own, inbox)
 
-            def mix() -> None:
-                total = pull[place].zero_()
-                for peer, received in inbox.items():
-                    theirs = coding[0].decode(received, len(own)) if coding else received
-                    finite = _screen(theirs.sub_(own))
-                    total.addcmul_(theirs, finite, value=weights[peer.client])
-                    sound.mul_(finite)
-
-            return _Lenient(self.transport.post(stamp._replace(phase=GOSSIP), outbox, inbox), inbox), mix
-
-        for mix in _pipeline(starmap(exchange, self._chunks(lanes))):
-            mix()
+        sound = torch.ones(())
+        for place, own, inbox in _pipeline(starmap(exchange, self._chunks(lanes))):
+            total = None
+            for peer, received in inbox.items():
+                apart = (codec.decode(received, len(own)) if codec else received).float().sub_(own)
+                finite = _screen(apart)
+                weight, sound = finite * weights[peer.client], sound * finite
+                total = apart.mul_(weight) if total is None else total.addcmul_(apart, weight)
+            use(place, torch.zeros_like(own, dtype=torch.float32) if total is None else total)
         return 1 - sound
 
     def average(

@@ -26,19 +26,33 @@ class Pull(NamedTuple):
     spoilt: Tensor
 
 
-def gossips_at(position: Position, config: DecaConfig, clients: int) -> bool:
-    """Not before a closing average, which would give the same result without it."""
+class Due(NamedTuple):
+    """What a step exchanges with the neighbours."""
+
+    gradients: bool
+    weights: bool
+
+
+def due_at(position: Position, config: DecaConfig, clients: int) -> Due:
+    """Nothing before a closing average, which would give much the same result without it."""
     if config.stagger:
-        return clients > 1 and position.inner < position.length - 2
-    if position.last and config.closing_average:
-        return False
-    alone = clients == 1 and config.signal != "paper"
-    return not alone and (position.inner + 1) % config.gossip_every == 0
+        return Due(False, clients > 1 and position.inner < position.length - 2)
+    if (position.last and config.closing_average) or (clients == 1 and config.signal != "paper"):
+        return Due(False, False)
+    count = position.inner + 1
+    return Due(
+        config.tracks(clients) and count % config.gossip_every == 0, count % weights_every(config) == 0
+    )
 
 
-def gossip_turn(position: Position, config: DecaConfig) -> int:
+def weights_every(config: DecaConfig) -> int:
+    """Clients that track their mean gradient drift apart so slowly that every second step is enough."""
+    return max(config.gossip_every, 2 if config.signal == "tracking" else 1)
+
+
+def turn_at(position: Position, every: int) -> int:
     """Consecutive within a visit, so that a time-varying graph goes through its whole period."""
-    return position.visit + position.inner // config.gossip_every
+    return position.visit + position.inner // every
 
 
 class Network:
@@ -59,8 +73,15 @@ class Network:
         self._epoch = epoch
         self._mixer = Mixer(self._mixer.transport, among(members, edges), self.layouts, self.shares)
 
-    def gossips_at(self, position: Position) -> bool:
-        return gossips_at(position, self.config, self._mixer.topology.clients)
+    def due(self, position: Position) -> Due:
+        return due_at(position, self.config, self._mixer.topology.clients)
+
+    def track(self, state: BlockState, position: Position, step: int) -> Tensor:
+        """Draw the corrected gradient towards the neighbours'. Returns 1 if a message was not finite."""
+        assert state.correction is not None
+        stamp, turn = Stamp(self._epoch, position.block, step, 0), turn_at(position, self.config.gossip_every)
+        codec = CODECS[self.config.compression]
+        return self._mixer.track(state.gradient, state.correction, state.flat.lanes, stamp, turn, codec)
 
     def gossip(self, state: BlockState, position: Position, step: int) -> Pull:
         """The pull of the neighbours on the master weights, in the state's scratch buffer."""
@@ -113,7 +134,9 @@ class Network:
             assert start is not None and residual is not None
             coding = codec, start, residual
         stamp = Stamp(self._epoch, position.block, step, 0)
-        return self._mixer.gossip(x, pull, lanes, stamp, gossip_turn(position, self.config), coding)
+        return self._mixer.gossip(
+            x, pull, lanes, stamp, turn_at(position, weights_every(self.config)), coding
+        )
 
     def average(
         self, values: Tensor, lanes: list[Lane], block: int, step: int, start: Tensor | None = None

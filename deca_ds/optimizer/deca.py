@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from deca_ds.algorithm.schedule import Schedule, tabulate_rates
-from deca_ds.algorithm.update import Rates, adam_step, consensus_step, squared_adam_step
+from deca_ds.algorithm.update import Rates
 from deca_ds.config import DecaConfig
 from deca_ds.errors import CheckpointError, ConfigError
 from deca_ds.gossip.agreement import require_same, require_same_weights
 from deca_ds.gossip.network import Network
 from deca_ds.optimizer import saving
 from deca_ds.optimizer.health import Health
+from deca_ds.optimizer.inner_step import InnerStep
 from deca_ds.optimizer.membership import Membership
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
 from deca_ds.optimizer.planning import (
@@ -175,33 +176,19 @@ class DECA(torch.optim.Optimizer):
         if not state.has_gradient:
             state.add_gradients()
         divisor = self._health.measure(state.gradient, self.loss_scale, self.config.max_grad_norm)
-        state.apply_late()
-        runs, self.lr = list(self._runs(state)), self._lr(0)
-        for rates, tensors in runs:
-            adam_step(*tensors, rates, taken=state.taken, divisor=divisor, skip=self._health.skipped)
-        state.taken += 1 - self._health.skipped
-        squares = (squared_adam_step(m, v, rates, state.taken) for rates, (_, _, m, v) in runs)
-        self._health.note_update(position.inner, squares)
-        state.has_gradient = False
+        self.lr, state.has_gradient = self._lr(0), False
+        runs = list(self._runs(state))
+        rest = InnerStep(state, runs, position, step, divisor, self._network, self._health).begin()
         self.steps += 1
-
-        def gossip() -> None:
-            self._health.note_pull(*self._network.gossip(state, position, step))
-            for rates, tensors in runs:
-                signal, betas = self.config.signal, self.config.consensus_betas
-                consensus_step(*tensors, rates, taken=state.taken, signal=signal, betas=betas)
-
-        if self._network.gossips_at(position):
-            if self.config.stagger:
-                exchange = self._network.stagger(state, position, step)
-                self._pending = self.world.transport.background(lambda: self._health.note_pull(*exchange()))
-            elif (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
-                self._pending = self.world.transport.background(gossip)
-                self._hooks.close_gates(state.flat.block.names)
-                return
-            else:
-                with self._health.waiting():
-                    gossip()
+        if rest and self.config.stagger:
+            self._pending = self.world.transport.background(rest)
+        elif rest and (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
+            self._pending = self.world.transport.background(rest)
+            self._hooks.close_gates(state.flat.block.names)
+            return
+        elif rest:
+            with self._health.waiting():
+                rest()
         if position.last:
             with self._health.waiting():
                 self._close(position.block, state)
@@ -291,6 +278,7 @@ class DECA(torch.optim.Optimizer):
             flat,
             keep_start=self.config.compressed or bool(self.membership),
             keep_residual=self.config.compression != "none",
+            tracks=self.config.tracks(self.world.clients),
         )
         return self._state
 
@@ -310,15 +298,13 @@ class DECA(torch.optim.Optimizer):
             return float(self.param_groups[group]["lr"])
         return float(self._rates[self.schedule.own_time(self.steps), group])
 
-    def _runs(self, state: BlockState) -> Iterator[tuple[Rates, tuple[Tensor, Tensor, Tensor, Tensor]]]:
-        """The flat buffers, cut wherever the parameter group changes."""
+    def _runs(self, state: BlockState) -> Iterator[tuple[slice, Rates]]:
         for index, members in groupby(
             state.flat.segments, lambda segment: self._group_of[segment.piece.name]
         ):
             group, run = self.param_groups[index], list(members)
-            at = slice(run[0].place.start, run[-1].place.stop)
             rates = Rates(self._lr(index), group["betas"], group["eps"], group["weight_decay"])
-            yield rates, (state.master[at], state.gradient[at], state.exp_avg[at], state.exp_avg_sq[at])
+            yield slice(run[0].place.start, run[-1].place.stop), rates
 
     # The agreed model
 

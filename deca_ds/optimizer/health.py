@@ -53,10 +53,13 @@ class Health:
             "or look for batches without labels",
             device,
         )
-        self._messages = _Lapses(
-            "exchanges in which a neighbour's message",
-            "has been sent values that are not finite in {} exchanges running; see its neighbours' logs",
-            device,
+        self._weight_messages, self._gradient_messages = (
+            _Lapses(
+                f"exchanges in which a neighbour's {what}",
+                "has been sent values that are not finite in {} exchanges running; see its neighbours' logs",
+                device,
+            )
+            for what in ("message", "gradient")
         )
         self._waited = 0.0
 
@@ -71,8 +74,11 @@ class Health:
         excess = (self.grad_norm + 1e-6) / max_norm if max_norm else torch.ones_like(norm)
         return excess.clamp(min=1) * loss_scale
 
+    def note_tracking(self, spoilt: Tensor) -> None:
+        self._gradient_messages.note(spoilt)
+
     def note_pull(self, pull: Tensor, spoilt: Tensor) -> None:
-        self._messages.note(spoilt)
+        self._weight_messages.note(spoilt)
         self._squared_pull = squared_norm(pull)
 
     def note_update(self, inner: int, squares: Iterable[Tensor]) -> None:
@@ -97,5 +103,5 @@ class Health:
 
     def report(self, client: int) -> None:
         """Called when a block ends, where one host sync is cheap."""
-        self._gradients.report(client)
-        self._messages.report(client)
+        for lapses in (self._gradients, self._weight_messages, self._gradient_messages):
+            lapses.report(client)

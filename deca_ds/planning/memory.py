@@ -197,7 +197,8 @@ class Footprint:
     def _state(self, block: Block) -> int:
         start = self.anatomy.itemsize * self.optimizer.compressed
         residual = 4 * (self.optimizer.compression != "none")
-        return self.ranks.share(block) * (STATE_BYTES + start + residual)
+        correction = self.anatomy.itemsize * self.optimizer.tracks(self.topology.clients)
+        return self.ranks.share(block) * (STATE_BYTES + start + residual + correction)
 
     @cached_property
     def _saved_in(self) -> dict[int, int]:

@@ -51,7 +51,8 @@ class Plan:
     @cached_property
     def traffic(self) -> Traffic:
         layouts = [ranks.layout for ranks in self.ranks]
-        return count_traffic(self.optimizer, self.blocks, self.schedule, self.topology, layouts)
+        itemsize = self.groups[0].footprint.anatomy.itemsize
+        return count_traffic(self.optimizer, self.blocks, self.schedule, self.topology, layouts, itemsize)
 
     @property
     def peak(self) -> int:

@@ -14,7 +14,7 @@ from deca_ds.algorithm.topology import Topology
 from deca_ds.config import Compression, DecaConfig
 from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import chunk_size
-from deca_ds.gossip.network import gossip_turn, gossips_at
+from deca_ds.gossip.network import due_at, turn_at, weights_every
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.lanes import arrange
 from deca_ds.transport.messages import HEADER_BYTES
@@ -33,9 +33,9 @@ class Traffic:
         return self.gossip + self.averages
 
 
-def payload(count: int, compression: Compression) -> int:
+def payload(count: int, compression: Compression, itemsize: int = 4) -> int:
     codec = CODECS[compression]
-    return codec.message_size(count) if codec else 4 * count
+    return codec.message_size(count) if codec else itemsize * count
 
 
 def count_traffic(
@@ -44,26 +44,33 @@ def count_traffic(
     schedule: Schedule,
     topology: Topology,
     layouts: Sequence[Layout],
+    itemsize: int,
 ) -> Traffic:
+    """`itemsize` is that of the weights, and so of the gradients that are sent."""
     clients, chunk, steps = range(topology.clients), chunk_size(topology), schedule.total_steps or 0
 
     # Without their names, the blocks of like layers are the same, and are arranged once.
     lanes = [_lanes(tuple(piece._replace(name="") for piece in b.pieces), frozenset(layouts)) for b in blocks]
     stride = config.gossip_every if config.stagger else 1
 
-    def once(block: int, compression: Compression, first: int = 0, stride: int = 1) -> int:
+    def once(block: int, compression: Compression, first: int = 0, stride: int = 1, size: int = 4) -> int:
         """Elements `first::stride` of each lane of the block, from one client to another."""
         counts = (divmod(len(range(first, lane, stride)), chunk) for lane in lanes[block])
         return sum(
-            whole * _message(chunk, compression) + _message(rest, compression) for whole, rest in counts
+            whole * _message(chunk, compression, size) + _message(rest, compression, size)
+            for whole, rest in counts
         )
 
     by_turn: Counter[int] = Counter()
     averaged = 0
     for (first, taken), repeats in _visits(schedule, steps, topology.period).items():
         for position in (first._replace(inner=inner) for inner in range(taken)):
-            if gossips_at(position, config, topology.clients):
-                turn = gossip_turn(position, config) % topology.period
+            due = due_at(position, config, topology.clients)
+            if due.gradients:
+                turn = turn_at(position, config.gossip_every) % topology.period
+                by_turn[turn] += repeats * once(first.block, config.compression, size=itemsize)
+            if due.weights:
+                turn = turn_at(position, weights_every(config)) % topology.period
                 by_turn[turn] += repeats * once(
                     first.block, config.compression, position.inner % stride, stride
                 )
@@ -83,8 +90,8 @@ def count_traffic(
     return Traffic(gossip.sum(), averages.sum(), max(gossip + averages))
 
 
-def _message(count: int, compression: Compression) -> int:
-    return HEADER_BYTES + payload(count, compression) if count else 0
+def _message(count: int, compression: Compression, itemsize: int) -> int:
+    return HEADER_BYTES + payload(count, compression, itemsize) if count else 0
 
 
 def _visits(schedule: Schedule, steps: int, period: int) -> Counter[tuple[Position, int]]:

@@ -27,6 +27,6 @@ def device_memory(device: torch.device, ranks: int) -> int:
 
 
 def room_beside(weights: int, memory: int, ranks: int, itemsize: int, compressed: bool) -> int:
-    """Each rank holds its share of the state, and a whole gradient in the weights' dtype."""
-    state = (STATE_BYTES + CODING_BYTES * compressed) / ranks
+    """Each rank holds its share of the state and of a correction, and a whole gradient in the weights' dtype."""
+    state = (STATE_BYTES + itemsize + CODING_BYTES * compressed) / ranks
     return int(max(memory - weights, memory // 20) * BLOCK_SHARE / (state + itemsize))

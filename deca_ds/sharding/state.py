@@ -27,6 +27,11 @@ class FlatBlock:
         for segment in sorted(self.segments, key=lambda segment: segment.low):
             self._of_piece[segment.piece].append(segment)
 
+    @property
+    def itemsize(self) -> int:
+        """Of the block's most precise weights."""
+        return max(self.shards.read(name).itemsize for name in self.block.names)
+
     def zeros(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(self.size, dtype=dtype, device=self.device)
 
@@ -89,10 +94,15 @@ def _prefix(kind: str, piece: Piece) -> str:
     return f"{kind}/{piece.name}/{piece.offset}/"
 
 
+def gradient_dtype(itemsize: int) -> torch.dtype:
+    """In which gradients are sent and corrected: as precise as backward made them, and with fp32's range."""
+    return torch.bfloat16 if itemsize == 2 else torch.float32
+
+
 class BlockState:
     """Buffers that live for one visit of one block."""
 
-    def __init__(self, flat: FlatBlock, *, keep_start: bool, keep_residual: bool) -> None:
+    def __init__(self, flat: FlatBlock, *, keep_start: bool, keep_residual: bool, tracks: bool) -> None:
         self.flat = flat
         self.master = flat.load()
         self.exp_avg, self.exp_avg_sq = flat.zeros(), flat.zeros()
@@ -105,8 +115,14 @@ class BlockState:
         self.start = flat.load_compact() if keep_start else None
         #: What compressed messages have left unsaid so far (error feedback).
         self.residual = flat.zeros() if keep_residual else None
+        #: What gradient tracking adds to this client's gradient to make it the clients' mean.
+        self.correction = flat.zeros(gradient_dtype(flat.itemsize)) if tracks else None
         #: A staggered pull that has arrived and waits for the next step, with the elements that it is for.
         self.late: list[tuple[slice, Tensor]] = []
+
+    def part(self, at: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Views of the master weights, the gradient and both moments."""
+        return self.master[at], self.gradient[at], self.exp_avg[at], self.exp_avg_sq[at]
 
     def add_gradients(self) -> None:
         """Move the model's gradients into the flat one."""
@@ -138,7 +154,7 @@ class BlockState:
 
     def lasting(self) -> dict[str, Tensor]:
         """The buffers that a checkpoint must hold."""
-        kinds = ("master", "exp_avg", "exp_avg_sq", "start", "residual")
+        kinds = ("master", "exp_avg", "exp_avg_sq", "start", "residual", "correction")
         buffers = {kind: getattr(self, kind) for kind in kinds if getattr(self, kind) is not None}
         if self.late:
             buffers["late"] = self.flat.zeros()

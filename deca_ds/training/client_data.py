@@ -1,7 +1,6 @@
 """The data as one client sees it. A client opens no other client's file."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -63,8 +62,3 @@ def load_data(
     sizes = world.survey("their numbers of examples", len(training))
     evaluated = sum(world.gather(len(evaluation)).values())
     return ClientData(training, evaluation, sizes, evaluated, not common_evaluation, label_counts)
-
-
-def from_clients(world: World, value: Any) -> list[Any]:
-    """The `value` of each client of this launch, in order. Collective."""
-    return [value for peer, value in sorted(world.gather(value).items()) if peer.shard == 0]

@@ -17,6 +17,8 @@ from deca_ds.training.config import PASSES, Dtype, RunConfig, TrainConfig
 
 #: Wider models need lower rates. This is near the best found at width 128, and the paper's 5e-5 at its widths.
 _RATE_TIMES_ROOT_OF_WIDTH = 0.0025
+#: Moments start anew at each visit, and a long memory would give its first gradients much of a short visit.
+BETAS = (0.5, 0.999)
 #: In narrower models bfloat16 saves little, and its round-off shows.
 _WIDE = 1024
 #: Steps that each block gets at the least, in a run whose length nobody chose.
@@ -34,7 +36,9 @@ def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, s
     }
     unset = {name: value for name, value in defaults.items() if getattr(run, name) is None}
     batch = zero_config.fit_batch(config.deepspeed, run, shards)
-    return replace(config, run=run.model_copy(update=unset | batch))
+    given = paper or "betas" in config.optimizer.model_fields_set
+    optimizer = config.optimizer if given else config.optimizer.model_copy(update={"betas": BETAS})
+    return replace(config, run=run.model_copy(update=unset | batch), optimizer=optimizer)
 
 
 def learning_rate(hidden_size: int) -> float:

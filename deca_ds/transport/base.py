@@ -8,8 +8,9 @@ from torch import Tensor
 
 from deca_ds.errors import LinkError
 
-#: What a transfer is for: gossip, the two ways of the closing average, or a site's catching up.
-GOSSIP, UP, DOWN, FETCH = range(4)
+#: What a transfer is for: gossip of weights, the two ways of the closing average, a site's catching up, or gossip
+#: of gradients.
+GOSSIP, UP, DOWN, FETCH, TRACK = range(5)
 
 
 class Peer(NamedTuple):
@@ -54,9 +55,13 @@ class Transport(ABC):
     def gather(self, value: Any) -> dict[Peer, Any]:
         """Share a small JSON value among all ranks of this launch. For start-up, saving and scores only."""
 
+    def gather_clients(self, value: Any) -> list[Any]:
+        """The `value` of each client's first rank in this launch, in order."""
+        return [answer for peer, answer in sorted(self.gather(value).items()) if peer.shard == 0]
+
     def survey(self, question: str, value: Any) -> list[Any]:
         """The `value` of each client's first rank, in this launch or not. Before training, once a `question`."""
-        return [answer for peer, answer in sorted(self.gather(value).items()) if peer.shard == 0]
+        return self.gather_clients(value)
 
     @abstractmethod
     def connect(self, peers: Iterable[Peer]) -> None:

@@ -63,26 +63,27 @@ def test_a_run_does_what_its_plan_said(inputs, tmp_path, ranks, cases):
         {
             "compression": st.sampled_from(get_args(Compression)),
             "closing_compression": st.sampled_from(get_args(ClosingCompression)),
-            "stagger": st.booleans(),
-            "signal": st.just("none"),
-        }
-    ),
+        },
+        optional={"signal": st.just("paper")},
+    )
+    | st.just({"preset": "wan"}),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_bytes_are_exact_on_any_graph_and_schedule(clients, steps, settings, coding):
+def test_bytes_are_exact_on_any_graph_and_schedule(clients, steps, settings, coding, dtype):
     def client(model, world):
         optimizer = DECA(model, world=world, total_steps=steps, layers_per_block=1, **settings, **coding)
         for _ in range(steps):
-            model(torch.ones(20)).sum().backward()
+            model(torch.ones(20, dtype=dtype)).sum().backward()
             optimizer.step()
         optimizer.finish()
         return optimizer, world.transport.sent_bytes
 
     # Small enough to cut these blocks into several messages.
     with patch.object(mixer, "CHUNK_BUDGET", 512):
-        model = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 7), nn.Linear(7, 3))
+        model = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 7), nn.Linear(7, 3)).to(dtype)
         optimizers, sent = zip(*simulate(model, clients, client), strict=True)
         own = optimizers[0]
         planned = count_traffic(
-            own.config, own.blocks, own.schedule, own.topology, [own.shards.layout] * clients
+            own.config, own.blocks, own.schedule, own.topology, [own.shards.layout] * clients, dtype.itemsize
         )
     assert (planned.total, planned.busiest_client) == (sum(sent), max(sent))

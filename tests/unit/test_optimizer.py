@@ -10,7 +10,7 @@ from torch import nn
 
 import deca_ds
 from deca_ds.errors import CheckpointError, ConfigError, DecaError
-from deca_ds.transport.base import GOSSIP
+from deca_ds.transport.base import GOSSIP, TRACK
 from tests import reference, toys
 from tests.reference import distance
 
@@ -150,18 +150,19 @@ def test_gradients_that_stay_infinite_stop_the_run():
         simulated(2, 70, lambda step: torch.inf)
 
 
-def test_messages_that_stay_infinite_stop_the_run(monkeypatch):
+@pytest.mark.parametrize("phase", [GOSSIP, TRACK])
+def test_messages_that_stay_infinite_stop_the_run(monkeypatch, phase):
     def run(model, world):
         post = world.transport.post
 
         def spoiling(stamp, sends, receives):
-            bad = world.client == 1 and stamp.phase == GOSSIP
+            bad = world.client == 1 and stamp.phase == phase
             return post(
                 stamp, {peer: data * torch.nan if bad else data for peer, data in sends.items()}, receives
             )
 
         monkeypatch.setattr(world.transport, "post", spoiling)
-        toys.Client(model, "plain", world=world, inner_steps=33).train(70)
+        toys.Client(model, "plain", world=world, inner_steps=33).train(140)
 
     with pytest.raises(DecaError, match="client 0 has been sent values that are not finite in 64 exchanges"):
         deca_ds.simulate(toys.toy(), 2, run)
@@ -209,8 +210,8 @@ def test_bytes_and_memory_of_a_client_stay_flat_from_4_to_64_clients():
 
     (few_sent, few_held), (many_sent, many_held) = per_client(4), per_client(64)
     assert many_sent == few_sent
-    # Its own copy of the active layer and four buffers: the other fifteen layers are stored once.
-    assert few_held == pytest.approx(5 * 4 * 64 * 64, rel=0.02)
+    # Its own copy of the active layer and five buffers: the other fifteen layers are stored once.
+    assert few_held == pytest.approx(6 * 4 * 64 * 64, rel=0.02)
     assert many_held == pytest.approx(few_held, rel=0.02)
 
 
