@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     feed: str
     #: For DECA: None for one client on each rank, or how one client shards the model over all ranks.
     sharding: str | None = None
+    int8: bool = False
 
     @property
     def blockwise(self) -> bool:
@@ -38,7 +39,7 @@ PEERS = {
 }
 OURS = {"deca": Entry("deca", "fresh"), "deca-repeating": Entry("deca", "repeating")}
 SHARDED = {f"deca-{kind}": Entry("deca", "fresh", kind) for kind in ("unsharded", "zero3", "fsdp2")}
-ENTRIES = OURS | PEERS | SHARDED
+ENTRIES = OURS | {"deca-int8": Entry("deca", "fresh", int8=True)} | PEERS | SHARDED
 
 
 class Contender:
@@ -77,20 +78,20 @@ class Contender:
 
 
 class Deca(Contender):
-    def __init__(self, model: Any, blocks: Sequence[Block], inner_steps: int, sharding: str | None) -> None:
+    def __init__(self, model: Any, blocks: Sequence[Block], inner_steps: int, entry: Entry) -> None:
         prefixes = tuple(f"{module}." for block in blocks for module in block.modules)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name.startswith(prefixes))
         deca_ds.DECA.settle = self._timed(deca_ds.DECA.settle)  # the process serves this one trial
-        self.fast = deca_ds.fast_step(model)
+        self.fast = deca_ds.fast_step(model, frozen_int8=entry.int8)
         settings = {"lr": LR, "inner_steps": inner_steps, "blocks": [block.modules for block in blocks]}
         settings["max_block_size"] = sum(parameter.numel() for parameter in model.parameters())
-        if sharding == "zero3":
+        if entry.sharding == "zero3":
             prepare_deepspeed()
             engine = _engine(model, 3, None, optimizer={"type": "DECA", "params": settings})
             super().__init__(engine, engine.optimizer)
         else:
-            if sharding == "fsdp2":
+            if entry.sharding == "fsdp2":
                 for module in (*model.model.layers, model):
                     torch.distributed.fsdp.fully_shard(module)
             super().__init__(model, deca_ds.DECA(model, **settings))

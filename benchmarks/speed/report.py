@@ -72,6 +72,11 @@ def _gains(cases: dict[str, Case]) -> str:
     if len(cases) > 1:
         groups |= {f"**mean, {data[ours]}**": [row for row in rows if row[1] == ours] for ours in OURS}
         groups["**mean**"] = rows
+    groups |= {
+        f"{name}, never repeats, `frozen_int8`": [(name, "deca-int8")]
+        for name in cases
+        if "deca-int8" in cases[name]
+    }
 
     def gain(group: list[tuple[str, str]], peer: str) -> str:
         if not all(peer in cases[name] for name, _ in group):

@@ -79,7 +79,7 @@ def _process(rank: int, trial: Trial, port: int, results: Any) -> None:
 
 def _build(trial: Trial, entry: contenders.Entry, model: Any) -> contenders.Contender:
     if entry.method == "deca":
-        return contenders.Deca(model, trial.blocks, trial.inner_steps, entry.sharding)
+        return contenders.Deca(model, trial.blocks, trial.inner_steps, entry)
     if entry.feed == "grouped" and model.device.type == "cuda" and entry.method != "zero3":
         for name, module in model.named_modules():  # what DECA compiles too
             if name.endswith(("layernorm", "mlp")):

@@ -14,26 +14,30 @@ logger = logging.getLogger("deca_ds")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compiled_on_gpu(plain: Function) -> Function:
-    """Compiles at the first call on a GPU, for any number of rows."""
+def compiled(plain: Function, *, on_cpu: bool = True) -> Function:
+    """Compiles at the first call, for any number of rows."""
     chosen: Callable[..., Any] | None = None
 
     @wraps(plain)
     def function(first: Tensor, *rest: Any) -> Any:
         nonlocal chosen
-        if not first.is_cuda:
+        if not (first.is_cuda or (on_cpu and first.is_cpu)):
             return plain(first, *rest)
         from torch._dynamo.exc import TorchDynamoException
 
         chosen = chosen or torch.compile(plain, dynamic=True)
         try:
             return chosen(first, *rest)
-        except TorchDynamoException as error:  # no Triton, or no C compiler for it
+        except TorchDynamoException as error:  # no Triton, or no C compiler
             logger.warning("%s runs unfused, since torch.compile failed: %s", plain.__name__, error)
             chosen = plain
             return plain(first, *rest)
 
     return cast(Function, function)
+
+
+def compiled_on_gpu(plain: Function) -> Function:
+    return compiled(plain, on_cpu=False)
 
 
 @compiled_on_gpu

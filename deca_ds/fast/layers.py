@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from deca_ds.fast import detour, ops
+from deca_ds.fast import detour, int8, ops
 from deca_ds.fast.attention import Angles, attend
 from deca_ds.fast.stream import Stream
 
@@ -31,7 +31,11 @@ class Context(NamedTuple):
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:
-    return ops.Linear.apply(*ops.autocast(x, module.weight, module.bias), isinstance(module, Conv1D))
+    x, weight, bias = ops.autocast(x, module.weight, module.bias)
+    if not int8.serves(module, x):
+        return ops.Linear.apply(x, weight, bias, isinstance(module, Conv1D))
+    y = ops.RoundedLinear.apply(x, weight, isinstance(module, Conv1D))
+    return y if bias is None else y + bias
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:

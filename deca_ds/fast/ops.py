@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deca_ds.fast import kernels
+from deca_ds.fast import int8, kernels
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 #: oneDNN builds a kernel for each new shape, which only a product of this many multiplications repays.
@@ -46,6 +46,21 @@ class Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             dweight = product(x.t(), grad.t()) if ctx.transposed else product(grad.t(), x.t())
         return dx, dweight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class RoundedLinear(torch.autograd.Function):
+    """`Linear` for a frozen weight, without its bias, in 8 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.transposed = transposed
+        return int8.product(x, weight.t() if transposed else weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return int8.product(grad, weight if ctx.transposed else weight.t()), None, None
 
 
 class RMSNorm(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from deca_ds.errors import ConfigError, DataError
-from deca_ds.fast import detour
+from deca_ds.fast import detour, int8
 from deca_ds.fast.allocator import keep_few_kernels, keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
@@ -35,10 +35,14 @@ _UNDERSTOOD = {*_BATCH, "num_items_in_batch", "use_cache", "return_dict", *PACKI
 _STOCK = -1
 
 
-def fast_step(model: nn.Module, cache_bytes: int | None = None) -> "FastStep":
+def fast_step(
+    model: nn.Module, cache_bytes: int | None = None, *, frozen_int8: bool | None = None
+) -> "FastStep":
     """Make `model(input_ids, labels=...)` compute its loss the fast way, and return no logits in training.
 
     `cache_bytes` is the prefix cache's budget: by default 1/32 of the device's memory, and 0 turns it off.
+    With `frozen_int8`, training multiplies by the layers outside the active block in 8 bits, which is not exact.
+    A further call changes only what it names.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"fast_step takes a torch model, not {type(model).__name__}")
@@ -51,6 +55,8 @@ def fast_step(model: nn.Module, cache_bytes: int | None = None) -> "FastStep":
     step: FastStep = vars(model)["_deca_fast"]
     if cache_bytes is not None:
         step.cache = PrefixCache(cache_bytes)
+    if frozen_int8 is not None:
+        step.round_frozen_layers(frozen_int8)
     return step
 
 
@@ -62,6 +68,7 @@ class FastStep:
         self.reason: str | None = None
         self._stock = model.forward
         self._signature = inspect.signature(model.forward)
+        self._int8 = False
         self._told: set[str] = set()
         self._modules: list[nn.Module] = []
         self._detoured: list[nn.Module] = []
@@ -83,6 +90,15 @@ class FastStep:
     @property
     def is_fast(self) -> bool:
         return self.reason is None
+
+    def round_frozen_layers(self, on: bool) -> None:
+        if on and not self.is_fast:
+            raise ConfigError(f"'frozen_int8' is part of the fast step, and {self.reason}; turn it off")
+        if on != self._int8:
+            self._int8 = on
+            self.cache.invalidate()
+        for module in self._detoured:
+            int8.mark(module, on)
 
     def load_cache(self, saved: Mapping[str, Tensor]) -> None:
         """Take over a `cache.state_dict()` that was saved with the weights which the model holds now."""
@@ -134,6 +150,8 @@ class FastStep:
         device = self._device()
         if device.type == "cpu":
             keep_freed_memory()
+        if self._int8:
+            int8.require_support(device)
         losses = Pass(model, self._family, examples, device, share=deterministic).losses(
             start, frozen, entries, self.cache if caching else None
         )
@@ -202,6 +220,7 @@ class FastStep:
         self._detoured = [*containers(model, self._family), *leaves]
         for module in self._detoured:
             detour.install(module)
+            int8.mark(module, self._int8)
 
     def _listen(self) -> None:
         """Repeated at every call, since a copy of the model has a new watch."""

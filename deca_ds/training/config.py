@@ -90,6 +90,9 @@ class RunConfig(Settings):
     )
     freeze_embeddings: bool = Field(False, description="Leave the input and output embeddings as they are.")
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
+    frozen_int8: bool = Field(
+        False, description="Multiply by the layers outside the active block in 8 bits. Faster, and not exact."
+    )
     cache_bytes: int | None = Field(
         None,
         ge=0,

@@ -20,7 +20,7 @@ from deca_ds.errors import CheckpointError
 from deca_ds.fast import fast_step
 from deca_ds.gossip.agreement import digest, require_same
 from deca_ds.training import defaults, display
-from deca_ds.training.client_data import from_clients, load_data
+from deca_ds.training.client_data import load_data
 from deca_ds.training.config import TrainConfig
 from deca_ds.training.engines import Engine
 from deca_ds.training.evaluation import Scores, evaluate
@@ -121,6 +121,8 @@ class Job:
             optimizer.fit(progress.steps)
         with world.together():
             defaults.schedule_rate(self.config, optimizer, progress.steps)
+        with world.together():
+            fast_step(self.engine.model, frozen_int8=run.frozen_int8)
         if run.cache_bytes is None and not defaults.repeats_in_a_round(optimizer.schedule, self.batches):
             fast_step(self.engine.model, cache_bytes=0)
         if checkpoint is not None:
@@ -174,9 +176,9 @@ class Job:
             "eval": scores.overall,
             "eval_clients": scores.clients if self.data.own_evaluation else None,
             "eval_before": progress.eval_before,
-            "examples": from_clients(world, len(self.data.training)),
+            "examples": world.transport.gather_clients(len(self.data.training)),
             "label_counts": self.data.label_counts,
-            "passes": from_clients(world, progress.examples / len(self.data.training)),
+            "passes": world.transport.gather_clients(progress.examples / len(self.data.training)),
             "blocks": [block.name for block in self.optimizer.blocks],
             "spectral_gap": self.optimizer.topology.spectral_gap,
             "prompt": self.data.training.description,

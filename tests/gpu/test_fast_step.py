@@ -40,3 +40,15 @@ def test_a_pass_never_makes_the_host_wait():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert cache.hits == len(EXAMPLES)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_frozen_layers_in_8_bits_come_close_to_the_exact_step(name):
+    model = build(name).cuda()
+    train_only(model, next(block for block in blocks(model) if ".1." in block[0]))
+    fast_step(model, frozen_int8=True)
+    found, expected = (
+        outcome(model, loss) for loss in (model(**flat(EXAMPLES)).loss, stock_loss(model, EXAMPLES))
+    )
+    apart = sum((found[key] - value).square().sum() for key, value in expected.items() if key != "loss")
+    assert 0 < apart < 0.05**2 * sum(value.square().sum() for key, value in expected.items() if key != "loss")
