@@ -100,7 +100,10 @@ class DecaConfig(Settings):
         "default", description="`paper` is the published rule; `wan` saves traffic on slow links."
     )
     lr: float = Field(5e-5, ge=0, description="Peak learning rate.")
-    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Decay of Adam's two moments.")
+    betas: tuple[Beta, Beta] = Field(
+        (0.9, 0.999),
+        description="Decay of Adam's two moments. Unset in `train`: 0.5 0.999, except under `paper`.",
+    )
     eps: float = Field(1e-8, gt=0, description="Added to Adam's denominator.")
     weight_decay: float = Field(0.0, ge=0, description="Decoupled weight decay, on the active block.")
     max_grad_norm: float = Field(
@@ -133,7 +136,9 @@ class DecaConfig(Settings):
     )
 
     topology: GraphName | OwnGraph = Field("ring", description="Who gossips with whom.")
-    gossip_every: Count = Field(1, description="Gossip at every k-th inner step.")
+    gossip_every: Count = Field(
+        1, description="Gossip at every k-th inner step. Under tracking, weights go at most every second."
+    )
     stagger: bool = Field(
         False,
         description="Gossip another k-th of the elements at every step instead, and mix it in a step late.",

@@ -102,13 +102,15 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         return Row(title, trial, None, most_seeds=1 if method == "paper" else None)
 
     row, tfns, alpaca = of(base), replace(base, task="tfns"), replace(base, task="alpaca")
+    skewed = of(replace(base, dirichlet=0.05))
     signals = ("no-bma", "published", "unit-norm", "local", "gradient-units", "diffusion")
     graphs = ("erdos-renyi", "bipartite", "one-peer-exponential")
     return {
         "ag_news": with_clients(main_methods(base)),
-        "skew": with_clients(
-            [row(method, dirichlet=0.05) for method in ("default", "paper", "no-bma", "lora")]
-        ),
+        "skew": [
+            *with_clients([*map(skewed, ("default", "paper", "no-bma", "lora"))]),
+            skewed("default", "DECA, `--weighting examples`", flags={"weighting": "examples"}),
+        ],
         "tfns": main_methods(tfns),
         "alpaca": [
             *main_methods(alpaca),

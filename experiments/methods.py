@@ -46,14 +46,14 @@ METHODS = {
     "default": Method("DECA default", keeps_clients=True),
     "paper": Method("DECA `paper`", _PAPER, keeps_clients=True),
     "wan": Method("DECA `wan`", {"preset": "wan"}),
-    "no-bma": Method("no signal", {"signal": "none"}, 1),
+    "no-bma": Method("no signal", {"signal": "none"}),
     "paper-no-bma": Method("`paper` without BMA", _PAPER | {"signal": "none"}),
     "published": Method("BMA as published", _BMA),
     "unit-norm": Method("BMA at unit norm", _BMA, reading="unit norm"),
     "local": Method("local minus aggregated, unit norm", _BMA, reading="local minus aggregated"),
     "gradient-units": Method("local minus aggregated, gradient units", _BMA, reading="gradient units"),
     "diffusion": Method("exact diffusion", _BMA, reading="exact diffusion"),
-    "lora": Method("decentralized LoRA", _ADAMW, 4, adapt=add_lora, average_every=VISIT),
+    "lora": Method("decentralized LoRA", _ADAMW, 3, adapt=add_lora, average_every=VISIT),
     "lora-0.9": Method(
         "decentralized LoRA, `betas` (0.9, 0.999)", _ADAMW | MOMENTUM, 4, adapt=add_lora, average_every=VISIT
     ),

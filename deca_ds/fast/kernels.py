@@ -1,8 +1,9 @@
-"""Row-wise functions. A GPU compiles them; on a CPU that would cost more in start-up than it gains."""
+"""Row-wise functions. A GPU compiles them; on a CPU these would cost more in start-up than they gain."""
 
 import logging
 from collections.abc import Callable
 from functools import wraps
+from threading import Lock
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor
 logger = logging.getLogger("deca_ds")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: Simulated clients are threads, and tracing sets flags of the whole process.
+_one_thread = Lock()
 
 
 def compiled(plain: Function, *, on_cpu: bool = True) -> Function:
@@ -27,7 +31,8 @@ def compiled(plain: Function, *, on_cpu: bool = True) -> Function:
 
         chosen = chosen or torch.compile(plain, dynamic=True)
         try:
-            return chosen(first, *rest)
+            with _one_thread:
+                return chosen(first, *rest)
         except TorchDynamoException as error:  # no Triton, or no C compiler
             logger.warning("%s runs unfused, since torch.compile failed: %s", plain.__name__, error)
             chosen = plain

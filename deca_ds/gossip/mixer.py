@@ -28,16 +28,23 @@ def chunk_size(topology: Topology) -> int:
 class Mixer:
     """Works chunk by chunk with two posts in flight, so coding overlaps sending and buffers stay small.
 
-    `layouts` and `shares` say, for each client, how it shards and how much it counts.
+    `layouts` and `shares` say, for each client, how it shards and how much it counts. With `even_gossip`, shares
+    count in the closing average alone.
     """
 
     def __init__(
-        self, transport: Transport, topology: Topology, layouts: Sequence[Layout], shares: Sequence[float]
+        self,
+        transport: Transport,
+        topology: Topology,
+        layouts: Sequence[Layout],
+        shares: Sequence[float],
+        even_gossip: bool = False,
     ) -> None:
         self.transport = transport
         self.topology = topology
         self.layouts = layouts
         self.shares = shares
+        self._even_gossip = even_gossip
         self.client = transport.me.client
         self._chunk = chunk_size(topology)
         self._below = {child: self._share_of_subtree(child) for child in topology.children(self.client)}
@@ -189,6 +196,8 @@ class Mixer:
 
     def _damping(self, neighbour: int) -> float:
         """Keeps the mean weighted by shares: share times weight must balance on each edge, or else at each client."""
+        if self._even_gossip:
+            return 1.0
         own = self.shares[self.client]
         return (min(own, self.shares[neighbour]) if self.topology.symmetric else min(self.shares)) / own
 

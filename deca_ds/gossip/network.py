@@ -1,7 +1,9 @@
 """One rank's view of the other clients: how they shard, how much they count, and what it sends them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate, pairwise, starmap
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -46,8 +48,8 @@ def due_at(position: Position, config: DecaConfig, clients: int) -> Due:
 
 
 def weights_every(config: DecaConfig) -> int:
-    """Clients that track their mean gradient drift apart so slowly that every second step is enough."""
-    return max(config.gossip_every, 2 if config.signal == "tracking" else 1)
+    """Tracking keeps clients so close that, with a closing average, every second step is enough."""
+    return max(config.gossip_every, 2 if config.signal == "tracking" and config.closing_average else 1)
 
 
 def turn_at(position: Position, every: int) -> int:
@@ -65,13 +67,19 @@ class Network:
         self.topology = build_topology(graph, world.clients, config.seed)
         told = world.survey("their sharding", [shards.layout, config.client_weight])
         self.layouts, self.shares = [Layout(*layout) for layout, _ in told], [share for _, share in told]
-        self._epoch, self._mixer = 0, Mixer(world.transport, self.topology, self.layouts, self.shares)
+        # Where every gradient is mixed, a share can scale it. A light client then passes on as much as any other.
+        scaled = config.tracks(world.clients) and config.gossip_every == 1
+        #: The factor on this client's gradient.
+        self.weight = config.client_weight / fmean(self.shares) if scaled else 1.0
+        self._mixer_on = partial(
+            Mixer, world.transport, layouts=self.layouts, shares=self.shares, even_gossip=scaled
+        )
+        self._epoch, self._mixer = 0, self._mixer_on(self.topology)
         pieces = [Piece(name, shape) for name, shape in shapes.items()]
         self._mixer.connect(arrange(pieces, self.layouts, shards.layout, shards.rank)[1])
 
     def regroup(self, epoch: int, members: list[int], edges: list[tuple[int, int]]) -> None:
-        self._epoch = epoch
-        self._mixer = Mixer(self._mixer.transport, among(members, edges), self.layouts, self.shares)
+        self._epoch, self._mixer = epoch, self._mixer_on(among(members, edges))
 
     def due(self, position: Position) -> Due:
         return due_at(position, self.config, self._mixer.topology.clients)

@@ -28,7 +28,9 @@ class _Lapses:
         self.total, self._streak = torch.zeros(2, device=device)
 
     def note(self, lapse: Tensor) -> None:
-        self.total, self._streak = self.total + lapse, (self._streak + 1) * lapse
+        # In place: on a side stream, freeing the old counters would let the main stream reuse them too early.
+        self.total.add_(lapse)
+        self._streak.add_(1).mul_(lapse)
 
     def report(self, client: int) -> None:
         total = int(self.total)

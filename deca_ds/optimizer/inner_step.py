@@ -30,7 +30,7 @@ class InnerStep:
         """Do all that needs no neighbour. Returns the rest, which may run on another thread or stream."""
         state, due = self.state, self.network.due(self.position)
         if state.correction is not None and self.divisor is not None:
-            correct(state.gradient, state.correction, self.divisor, self.health.skipped)
+            correct(state.gradient, state.correction, self.divisor / self.network.weight, self.health.skipped)
             self.divisor = None
         if due.gradients:
             return lambda: self._track_and_update(gossip=due.weights)

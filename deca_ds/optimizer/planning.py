@@ -85,7 +85,7 @@ def agree_on_blocks(
     }
     remedy = "Use the same model, dtype, frozen parameters and parameter groups everywhere"
     require_same(world, "their models", described, remedy, sites=True)
-    room = min(world.gather(block_room(shards, state_device, config.compressed)).values())
+    room = min(world.gather(block_room(shards, state_device, config, world.clients)).values())
     return plan_blocks(
         shards.model,
         {name: shards.shapes[name] for name in group_of},

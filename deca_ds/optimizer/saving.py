@@ -67,9 +67,11 @@ def own_weights(saved: Mapping[str, Any], flats: Sequence[FlatBlock]) -> Iterato
 
 def restore(saved: Mapping[str, Any], state: BlockState) -> None:
     state.taken.fill_(saved["deca"]["taken"])
+    kinds = {key.partition("/")[0] for key in saved["slices"]}
     for kind, values in state.lasting().items():
-        state.flat.restore(kind, values, saved["slices"])
-    if any(key.startswith("late/") for key in saved["slices"]):
+        if kind != "correction" or kind in kinds:  # tracking can begin at any step
+            state.flat.restore(kind, values, saved["slices"])
+    if "late" in kinds:
         state.late = [(slice(None), state.flat.restore("late", state.flat.zeros(), saved["slices"]))]
 
 

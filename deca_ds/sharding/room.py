@@ -3,6 +3,7 @@
 import psutil
 import torch
 
+from deca_ds.config import DecaConfig
 from deca_ds.sharding.base import Shards
 
 #: Master weights, two moments and the gradient in fp32, and compression's start and residual.
@@ -11,12 +12,12 @@ STATE_BYTES, CODING_BYTES = 16, 6
 BLOCK_SHARE = 0.6
 
 
-def block_room(shards: Shards, state_device: torch.device, compressed: bool) -> int:
+def block_room(shards: Shards, state_device: torch.device, config: DecaConfig, clients: int) -> int:
     """In elements. It depends on the device's total memory, not on its load, so a rerun plans the same."""
     ranks = shards.layout.ranks
     weights = shards.weight_bytes() if state_device == shards.device else 0
     itemsize = max(parameter.itemsize for parameter in shards.parameters.values())
-    return room_beside(weights, device_memory(state_device, ranks), ranks, itemsize, compressed)
+    return room_beside(weights, device_memory(state_device, ranks), ranks, itemsize, config, clients)
 
 
 def device_memory(device: torch.device, ranks: int) -> int:
@@ -26,7 +27,9 @@ def device_memory(device: torch.device, ranks: int) -> int:
     return psutil.virtual_memory().total // ranks
 
 
-def room_beside(weights: int, memory: int, ranks: int, itemsize: int, compressed: bool) -> int:
-    """Each rank holds its share of the state and of a correction, and a whole gradient in the weights' dtype."""
-    state = (STATE_BYTES + itemsize + CODING_BYTES * compressed) / ranks
+def room_beside(
+    weights: int, memory: int, ranks: int, itemsize: int, config: DecaConfig, clients: int
+) -> int:
+    """Each rank holds its share of the state, and a whole gradient in the weights' dtype."""
+    state = (STATE_BYTES + itemsize * config.tracks(clients) + CODING_BYTES * config.compressed) / ranks
     return int(max(memory - weights, memory // 20) * BLOCK_SHARE / (state + itemsize))

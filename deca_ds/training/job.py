@@ -17,7 +17,7 @@ from deca_ds.checkpoint.resuming import fingerprint, newest_common
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
-from deca_ds.fast import fast_step
+from deca_ds.fast import fast_step, int8
 from deca_ds.gossip.agreement import digest, require_same
 from deca_ds.training import defaults, display
 from deca_ds.training.client_data import load_data
@@ -122,7 +122,9 @@ class Job:
         with world.together():
             defaults.schedule_rate(self.config, optimizer, progress.steps)
         with world.together():
-            fast_step(self.engine.model, frozen_int8=run.frozen_int8)
+            if run.frozen_int8:
+                int8.require_support(world.device)
+                fast_step(self.engine.model, frozen_int8=True)
         if run.cache_bytes is None and not defaults.repeats_in_a_round(optimizer.schedule, self.batches):
             fast_step(self.engine.model, cache_bytes=0)
         if checkpoint is not None:
@@ -143,7 +145,7 @@ class Job:
         """What must not change between a checkpoint and its resume."""
         run, optimizer = self.run, self.optimizer
         return (
-            run.model_dump(include={"clients", "dtype", "freeze_embeddings", "lr_schedule"})
+            run.model_dump(include={"clients", "dtype", "freeze_embeddings", "frozen_int8", "lr_schedule"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
             # A site's weight depends on which other sites there are, and that may change.
             | ({"client_weight": 1.0} if run.site else {})

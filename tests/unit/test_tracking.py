@@ -43,7 +43,8 @@ def miss(dtype=torch.float32, shares=(1.0,) * CLIENTS, **settings):
         {"compression": "int4"},
         {"compression": "int2"},
         {"gossip_every": 3},
-        {"shares": (1.0, 2.0, 1.0, 3.0, 2.0, 2.0)},
+        {"shares": (1.0, 2.0, 1.0, 3.0, 2.0, 2.0), "gossip_every": 2},
+        {"shares": (0.001, 2.0, 0.001, 3.0, 0.001, 1.0)},
     ],
     ids=str,
 )
