@@ -174,5 +174,10 @@ class DecaConfig(Settings):
         return self.signal == "tracking" and clients > 1
 
     @property
+    def mixes_every_gradient(self) -> bool:
+        """A client's weight can then scale its gradient. Otherwise its own Adam would undo the scale."""
+        return self.signal == "tracking" and self.gossip_every == 1
+
+    @property
     def compressed(self) -> bool:
         return self.compression != "none" or self.closing_compression != "none"

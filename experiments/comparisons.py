@@ -109,7 +109,7 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         "ag_news": with_clients(main_methods(base)),
         "skew": [
             *with_clients([*map(skewed, ("default", "paper", "no-bma", "lora"))]),
-            skewed("default", "DECA, `--weighting examples`", flags={"weighting": "examples"}),
+            skewed("default", "DECA, `--weighting equal`", flags={"weighting": "equal"}),
         ],
         "tfns": main_methods(tfns),
         "alpaca": [
@@ -132,6 +132,7 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
             *(row("default", f"layers a block: {n}", flags={"layers_per_block": n}) for n in (1, 3)),
             row("default", "`betas` (0.9, 0.999)", flags=MOMENTUM),
             row("default", "clipping at 1", flags={"max_grad_norm": 1.0}),
+            row("default", "`--weighting equal`", flags={"weighting": "equal"}),
             row("default", "int4 gossip", flags={"compression": "int4"}),
         ],
         "larger_model": [

@@ -63,7 +63,8 @@ class Trial:
         if flags.get("inner_steps") == NEVER:
             flags["inner_steps"] = self.steps
         if method.central:
-            flags |= {"clients": 1, "dirichlet": None, "batch_size": self.clients * flags["batch_size"]}
+            flags |= {"clients": 1, "dirichlet": None, "weighting": "equal"}
+            flags |= {"batch_size": self.clients * flags["batch_size"]}
         return defaults.fit_settings(resolve(flags), hidden_size, native_bfloat16=False, shards=1)
 
 

@@ -67,8 +67,7 @@ class Network:
         self.topology = build_topology(graph, world.clients, config.seed)
         told = world.survey("their sharding", [shards.layout, config.client_weight])
         self.layouts, self.shares = [Layout(*layout) for layout, _ in told], [share for _, share in told]
-        # Where every gradient is mixed, a share can scale it. A light client then passes on as much as any other.
-        scaled = config.tracks(world.clients) and config.gossip_every == 1
+        scaled = config.mixes_every_gradient
         #: The factor on this client's gradient.
         self.weight = config.client_weight / fmean(self.shares) if scaled else 1.0
         self._mixer_on = partial(

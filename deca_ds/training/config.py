@@ -62,8 +62,9 @@ class RunConfig(Settings):
         gt=0,
         description="Skew the labels of a split file; smaller is more skewed. Unset: an even split.",
     )
-    weighting: Literal["equal", "examples"] = Field(
-        "equal", description="Whether clients count equally or by their number of examples."
+    weighting: Literal["equal", "examples"] | None = Field(
+        None,
+        description="How clients count. Unset: by their examples if every gradient is tracked, else equally.",
     )
 
     passes: float | None = Field(

@@ -32,6 +32,8 @@ def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, s
         "lr": config.optimizer.lr if paper else learning_rate(hidden_size),
         "max_grad_norm": 0.0,  # clipping client by client biases the mean gradient on skewed data
         "lr_schedule": None if "scheduler" in config.deepspeed else "constant" if paper else "linear",
+        # Without tracking, a light client would be a bottleneck of the graph.
+        "weighting": "examples" if config.optimizer.mixes_every_gradient else "equal",
         "dtype": dtype_for(hidden_size, native_bfloat16),
     }
     unset = {name: value for name, value in defaults.items() if getattr(run, name) is None}
