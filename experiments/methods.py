@@ -53,7 +53,7 @@ METHODS = {
     "local": Method("local minus aggregated, unit norm", _BMA, reading="local minus aggregated"),
     "gradient-units": Method("local minus aggregated, gradient units", _BMA, reading="gradient units"),
     "diffusion": Method("exact diffusion", _BMA, reading="exact diffusion"),
-    "lora": Method("decentralized LoRA", _ADAMW, 3, adapt=add_lora, average_every=VISIT),
+    "lora": Method("decentralized LoRA", _ADAMW, 4, adapt=add_lora, average_every=VISIT),
     "lora-0.9": Method(
         "decentralized LoRA, `betas` (0.9, 0.999)", _ADAMW | MOMENTUM, 4, adapt=add_lora, average_every=VISIT
     ),
