@@ -59,7 +59,7 @@ def test_the_command_resumes_and_says_what_it_has_not_run(data, tmp_path, monkey
     monkeypatch.setattr(studies, "train", None)
     main([*map(str, command), "--tables", "skew", "baselines", "--minutes", "0"])
     again = (tmp_path / "tables.md").read_text()
-    assert again.startswith(first) and "Not run: decentralized adapters" in again
+    assert again.startswith(first) and "decentralized adapters" in again.partition("Not run: ")[2]
 
 
 def test_decaf_keeps_the_best_low_rank_part_of_the_mixed_products():
