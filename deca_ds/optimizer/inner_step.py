@@ -1,6 +1,6 @@
 """One inner step on the active block: the update rule, and the exchanges that belong between its parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,8 +10,7 @@ from deca_ds.algorithm.update import Rates, adam_step, correct, paper_consensus,
 from deca_ds.gossip.network import Network
 from deca_ds.optimizer.health import Health
 from deca_ds.sharding.state import BlockState
-
-Job = Callable[[], None]
+from deca_ds.transport.background import Job
 
 
 @dataclass
@@ -22,16 +21,15 @@ class InnerStep:
     position: Position
     step: int
     #: Undoes the loss scale, and clips.
-    divisor: Tensor | None
+    divisor: Tensor
     network: Network
     health: Health
 
     def begin(self) -> Job | None:
         """Do all that needs no neighbour. Returns the rest, which may run on another thread or stream."""
         state, due = self.state, self.network.due(self.position)
-        if state.correction is not None and self.divisor is not None:
+        if state.correction is not None:
             correct(state.gradient, state.correction, self.divisor / self.network.weight, self.health.skipped)
-            self.divisor = None
         if due.gradients:
             return lambda: self._track_and_update(gossip=due.weights)
         self._adam()
@@ -50,9 +48,10 @@ class InnerStep:
 
     def _adam(self) -> None:
         state, skip = self.state, self.health.skipped
+        divisor = self.divisor if state.correction is None else None  # `correct` has applied it
         state.apply_late()
         for at, rates in self.runs:
-            adam_step(*state.part(at), rates, taken=state.taken, divisor=self.divisor, skip=skip)
+            adam_step(*state.part(at), rates, taken=state.taken, divisor=divisor, skip=skip)
         state.taken += 1 - skip
         squares = (squared_adam_step(*state.part(at)[2:], rates, state.taken) for at, rates in self.runs)
         self.health.note_update(self.position.inner, squares)

@@ -121,7 +121,6 @@ class Job:
             optimizer.fit(progress.steps)
         with world.together():
             defaults.schedule_rate(self.config, optimizer, progress.steps)
-        with world.together():
             if run.frozen_int8:
                 int8.require_support(world.device)
                 fast_step(self.engine.model, frozen_int8=True)
