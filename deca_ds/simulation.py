@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from torch import nn
 
@@ -10,10 +9,10 @@ from deca_ds.errors import LinkError
 from deca_ds.sharding.aliased import alias
 from deca_ds.world import World, local_worlds
 
-Result = TypeVar("Result")
 
-
-def simulate(model: nn.Module, clients: int, run: Callable[[nn.Module, World], Result]) -> list[Result]:
+def simulate[Result](
+    model: nn.Module, clients: int, run: Callable[[nn.Module, World], Result]
+) -> list[Result]:
     """Call `run(copy, world)` for each client, which makes its optimizer with `DECA(copy, world=world)`.
 
     The copies share the memory of every block that they agree on, and `model` receives each such block.

@@ -63,7 +63,9 @@ class Batches:
         # Dealt out by length, back and forth, so that no rank waits for one that drew the long examples.
         dealt = indices[np.argsort(lengths, kind="stable")].reshape(self._batch_size, -1)
         dealt[1::2] = dealt[1::2, ::-1]
-        micro_batches = [collate([self.examples[index] for index in dealt[:, hand]]) for hand in self._hands]
+        micro_batches = [
+            collate([self.examples[index] for index in dealt[:, hand].tolist()]) for hand in self._hands
+        ]
         return Step(micro_batches, int(self.examples.targets[indices].sum()), int(lengths.sum()))
 
     def indices(self, step: int) -> NDArray[np.int64]:

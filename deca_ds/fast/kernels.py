@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import wraps
 from threading import Lock
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,12 @@ from torch import Tensor
 
 logger = logging.getLogger("deca_ds")
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: Simulated clients are threads, and tracing sets flags of the whole process.
 _one_thread = Lock()
 
 
-def compiled(plain: Function, *, on_cpu: bool = True) -> Function:
+def compiled[Function: Callable[..., Any]](plain: Function, *, on_cpu: bool = True) -> Function:
     """Compiles at the first call, for any number of rows."""
     chosen: Callable[..., Any] | None = None
 
@@ -41,7 +40,7 @@ def compiled(plain: Function, *, on_cpu: bool = True) -> Function:
     return cast(Function, function)
 
 
-def compiled_on_gpu(plain: Function) -> Function:
+def compiled_on_gpu[Function: Callable[..., Any]](plain: Function) -> Function:
     return compiled(plain, on_cpu=False)
 
 

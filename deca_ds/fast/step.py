@@ -243,6 +243,6 @@ def _drops(module: nn.Module) -> bool:
 
 
 @cache
-def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+def _host_group(world: dist.ProcessGroup) -> Any:
     """A group for host tensors: agreeing over NCCL would make the host wait for the GPU."""
     return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, pairwise, starmap
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from deca_ds.transport.base import DOWN, GOSSIP, TRACK, UP, Missed, Peer, Pendin
 
 #: Elements that one post may receive, from all neighbours together.
 CHUNK_BUDGET = 2**22
-
-Result = TypeVar("Result")
 
 
 def chunk_size(topology: Topology) -> int:
@@ -236,7 +234,7 @@ def _screen(values: Tensor) -> Tensor:
     return finite.float()
 
 
-def _pipeline(posts: Iterable[tuple[Pending, Result]]) -> Iterator[Result]:
+def _pipeline[Result](posts: Iterable[tuple[Pending, Result]]) -> Iterator[Result]:
     """Yield each post's companion once the post is done, having started the next."""
     for current, _ in pairwise(chain(posts, [None])):
         assert current is not None

@@ -130,4 +130,4 @@ def _heaviest_hands(batches: Batches, batch_size: int, steps: int) -> list[float
 def _evaluated_rows(examples: Examples, sharers: int) -> int:
     """A prompt comes once for each label in a call, and is computed once."""
     per_call = CALL_TOKENS // (len(examples.choices.labels) if examples.choices else 1)
-    return int(max(examples.lengths.max(), min(per_call, examples.lengths.sum() // sharers)))
+    return max(int(examples.lengths.max()), min(per_call, int(examples.lengths.sum()) // sharers))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ from deca_ds.errors import DataError
 Figure = float | None
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Series = NDArray[np.float64]
-Model = TypeVar("Model", bound=BaseModel)
 
 #: Columns with a value for each client. The last three are filled only where the clients met.
 _PER_CLIENT = ("client_loss", "grad_norm", "pull_norm", "wait_seconds", "skipped")
@@ -139,11 +138,11 @@ def _rows(path: Path, clients: int) -> Iterator[Row]:
             yield row
 
 
-def _load(model: type[Model], path: Path) -> Model:
+def _load[Model: BaseModel](model: type[Model], path: Path) -> Model:
     return _parse(model, path.read_bytes(), str(path))
 
 
-def _parse(model: type[Model], text: bytes, place: str) -> Model:
+def _parse[Model: BaseModel](model: type[Model], text: bytes, place: str) -> Model:
     try:
         return model.model_validate_json(text)
     except ValidationError as error:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 #: Below this many bytes, one collective's latency matters more than the copy.
 LARGE = 1 << 20
-_stock = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+_stock = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name on GPU images
 
 
 class _Broadcasts(dist.Work):
-    def __init__(self, works: Sequence[dist.Work]) -> None:
+    def __init__(self, works: Sequence[Any]) -> None:
         super().__init__()
         self._works = works
 

@@ -2,12 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from deca_ds.sites.config import MAX_SITES
 from deca_ds.sites.wire import Entry, Have, Note
-
-E = TypeVar("E", bound=Entry)
 
 #: A note of this version is never replaced, even by its own site.
 FINAL = 2**63 - 1
@@ -22,7 +19,7 @@ class Board:
         self._theirs: dict[str, dict[str, int]] = {neighbour: {} for neighbour in neighbours}
         self._own: dict[str, Entry] = {}
 
-    def read(self, kind: type[E]) -> dict[str, E]:
+    def read[E: Entry](self, kind: type[E]) -> dict[str, E]:
         return {note.site: note.entry for note in self._notes.values() if isinstance(note.entry, kind)}
 
     def write(self, entry: Entry, *, final: bool = False) -> None:

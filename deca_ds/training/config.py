@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
 from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings, read_json
 from deca_ds.data.config import DataConfig
 
-T = TypeVar("T")
 Dtype = Literal["float32", "bfloat16", "float16"]
 PASSES = 2.0
 
@@ -185,7 +184,7 @@ class TrainConfig:
         }
 
 
-def of_client(values: list[T], client: int) -> T:
+def of_client[T](values: list[T], client: int) -> T:
     return values[client if len(values) > 1 else 0]
 
 

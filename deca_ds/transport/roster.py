@@ -6,15 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from threading import Event, Thread
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from deca_ds.errors import DecaError, LinkError
 from deca_ds.transport import messages
 from deca_ds.transport.base import Peer
-
-T = TypeVar("T")
 
 MAX_VALUE_BYTES = 8 * 2**20 - 64  # the store refuses more in one request
 _BEAT = 1.0  # seconds between signs of life
@@ -63,7 +61,7 @@ class Roster:
         with suppress(LinkError):
             self._ask(self._leave, 2 * _GRACE)
 
-    def _ask(self, request: Callable[[], T], seconds: float) -> T:
+    def _ask[T](self, request: Callable[[], T], seconds: float) -> T:
         """Run `request` with a deadline: a call to a store whose host is frozen has none of its own."""
         answer: Future[T] = Future()
 
