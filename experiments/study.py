@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from deca_ds.data import Examples
-from deca_ds.gossip.agreement import digest
 from deca_ds.training.config import TrainConfig
+from deca_ds.world.agreement import digest
 from experiments.methods import METHODS
 from experiments.tasks import TASKS, Workload
 from experiments.trial import Trial, score, train

@@ -14,7 +14,7 @@ from benchmarks.speed.models import Block
 from benchmarks.speed.workloads import Batch
 from deca_ds.data import collate
 from deca_ds.integrations.startup import prepare_deepspeed
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 
 LR = 1e-5
 
@@ -95,7 +95,7 @@ class Deca(Contender):
                 for module in (*model.model.layers, model):
                     torch.distributed.fsdp.fully_shard(module)
             super().__init__(model, deca_ds.DECA(model, **settings))
-        self._deca = watch(model).optimizer
+        self._deca = status_of(model).optimizer
         self._deca.check_weights()
 
     def _timed(self, settle: Callable[[Any], None]) -> Callable[[Any], None]:

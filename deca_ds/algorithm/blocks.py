@@ -84,13 +84,13 @@ def plan_blocks(
     *,
     layers_per_block: int | None = None,
     max_block_size: int | None = None,
-    room: int | None = None,
+    capacity: int | None = None,
     total_steps: int | None = None,
     own: Sequence[Sequence[str]] | None = None,
 ) -> list[Block]:
     """Put each element of the parameters in `shapes` (the trainable ones, in model order) in one block.
 
-    `room` is the largest block that fits the device; it holds where `max_block_size` is not given.
+    `capacity` is the largest block that fits the device; it holds where `max_block_size` is not given.
     """
     pieces = [Piece(name, shape) for name, shape in shapes.items() if math.prod(shape)]
     if not pieces:
@@ -101,7 +101,7 @@ def plan_blocks(
     layers = set(find_layers(model))
     units = [(layer, list(group)) for layer, group in groupby(pieces, lambda p: enclosing(p.name, layers))]
     layer_size = max((_size(group) for layer, group in units if layer), default=0)
-    limit = max_block_size or room or _size(pieces)
+    limit = max_block_size or capacity or _size(pieces)
     fitting = max(1, limit // max(1, layer_size))
 
     def plan(count: int) -> list[Block]:

@@ -21,10 +21,10 @@ from deca_ds.checkpoint.manifest import (
     step_of,
 )
 from deca_ds.errors import CheckpointError
-from deca_ds.gossip.agreement import digest
 from deca_ds.optimizer import DECA
 from deca_ds.sharding.base import Shards
 from deca_ds.world import World
+from deca_ds.world.agreement import digest
 
 logger = logging.getLogger("deca_ds")
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from deca_ds.checkpoint import disk
 from deca_ds.checkpoint.manifest import CACHE, OPTIMIZER, Manifest, checksum, folder_name, folders, part_path
+from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
-from deca_ds.watch import watch
 
 KEPT = 2
 _LEAST_PAUSE = 60.0
@@ -31,7 +31,7 @@ class Saver:
         self._launch = min(self._world.gather(secrets.randbits(31)).values())
         self._parts = _parts(optimizer)
         self._changed: set[str] = set()
-        watch(model).listeners.append(self._changed.update)
+        status_of(model).listeners.append(self._changed.update)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="deca-checkpoint")
         self._writing: Future[tuple[Path, Manifest]] | None = None
         self._last: tuple[Path, Manifest] | None = None

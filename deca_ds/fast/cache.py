@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deca_ds.fast.batch import Example
-from deca_ds.sharding.room import device_memory
+from deca_ds.sharding.capacity import device_memory
 
 #: Share of the device's memory that the cache may take when no budget is given.
 DEFAULT_SHARE = 32

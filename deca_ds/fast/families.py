@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from deca_ds.fast import detour, layers
+from deca_ds.fast import forward_override, layers
 
 
 class Family(NamedTuple):
@@ -53,12 +53,12 @@ def obstacle(model: Any) -> str | None:
     if "_loss_function" in vars(model):
         return "it has a loss function of its own"
     head = model.get_output_embeddings()
-    if type(head).forward is not nn.Linear.forward or detour.is_foreign(head):
+    if type(head).forward is not nn.Linear.forward or forward_override.is_foreign(head):
         return "its output head is not a plain linear layer"
     if len(getattr(base, family.stack)) != config.num_hidden_layers:
         return "its config counts another number of layers than it has"
     for module in containers(model, family):
-        if not _is_stock(module) or detour.is_foreign(module):
+        if not _is_stock(module) or forward_override.is_foreign(module):
             return f"{type(module).__name__} does not run transformers' own code"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from deca_ds.fast import detour, int8, ops
+from deca_ds.fast import forward_override, int8, ops
 from deca_ds.fast.attention import Angles, attend
 from deca_ds.fast.stream import Stream
 
@@ -59,7 +59,7 @@ def lean_form(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
 
 
 def leaf(module: nn.Module, x: Tensor) -> Tensor:
-    return module(x, via=lean_form(module)) if detour.is_installed(module) else module(x)
+    return module(x, via=lean_form(module)) if forward_override.is_installed(module) else module(x)
 
 
 def llama(layer: Any, x: Tensor, context: Context) -> Tensor:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from deca_ds.errors import ConfigError, DataError
-from deca_ds.fast import detour, int8
+from deca_ds.fast import forward_override, int8
 from deca_ds.fast.allocator import keep_few_kernels, keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
@@ -25,7 +25,7 @@ from deca_ds.fast.layers import lean_form
 from deca_ds.fast.plain import PACKING_HINTS, plain_step
 from deca_ds.fast.stages import Stages
 from deca_ds.fast.stream import upload
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 
 logger = logging.getLogger("deca_ds")
 
@@ -71,7 +71,7 @@ class FastStep:
         self._int8 = False
         self._told: set[str] = set()
         self._modules: list[nn.Module] = []
-        self._detoured: list[nn.Module] = []
+        self._overridden: list[nn.Module] = []
         keep_few_kernels()
         self._adopt()
         model.register_load_state_dict_post_hook(self._loaded)
@@ -97,7 +97,7 @@ class FastStep:
         if on != self._int8:
             self._int8 = on
             self.cache.invalidate()
-        for module in self._detoured:
+        for module in self._overridden:
             int8.mark(module, on)
 
     def load_cache(self, saved: Mapping[str, Tensor]) -> None:
@@ -131,7 +131,7 @@ class FastStep:
     def _fast(self, batch: Batch, inputs: dict[str, Any], per_example: bool) -> Any:
         """The output, or None if a rank of the client has a call that only the stock forward answers."""
         assert self._family is not None
-        model, active = self.model, watch(self.model).active
+        model, active = self.model, status_of(self.model).active
         trimmed = [example.trimmed() for example in batch.examples]
         examples = [example for example in trimmed if len(example.tokens)] or [FILLER]
         self._check_range(examples)
@@ -205,10 +205,10 @@ class FastStep:
         """Fit the step to the model, again whenever a module has been swapped, as for a larger vocabulary."""
         model, modules, before = self.model, list(self.model.modules()), self._modules
         # transformers' hub kernels set `forward` anew at each switch between train() and eval().
-        if modules == self._modules and all(map(detour.is_installed, self._detoured)):
+        if modules == self._modules and all(map(forward_override.is_installed, self._overridden)):
             return
         self._modules, self.reason, self._family = modules, obstacle(model), family_of(model)
-        self._detoured = []
+        self._overridden = []
         if modules != before:
             self.cache.invalidate()
         if self.reason or self._family is None:
@@ -216,15 +216,17 @@ class FastStep:
             return
         if modules != before:
             self._stages = Stages(model, self._family)
-        leaves = [module for module in modules if lean_form(module) and not detour.is_foreign(module)]
-        self._detoured = [*containers(model, self._family), *leaves]
-        for module in self._detoured:
-            detour.install(module)
+        leaves = [
+            module for module in modules if lean_form(module) and not forward_override.is_foreign(module)
+        ]
+        self._overridden = [*containers(model, self._family), *leaves]
+        for module in self._overridden:
+            forward_override.install(module)
             int8.mark(module, self._int8)
 
     def _listen(self) -> None:
-        """Repeated at every call, since a copy of the model has a new watch."""
-        found = watch(self.model)
+        """Repeated at every call, since a copy of the model has a new status."""
+        found = status_of(self.model)
         # Every weight is read inside its module's call, where the optimizer's hooks wait for gossip.
         found.overlaps = True
         if self._changed not in found.listeners:

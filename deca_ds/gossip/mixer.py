@@ -11,7 +11,7 @@ from deca_ds.algorithm.topology import Topology
 from deca_ds.algorithm.update import track
 from deca_ds.gossip.codec import GROUP, Codec
 from deca_ds.sharding.base import Layout
-from deca_ds.sharding.lanes import Lane
+from deca_ds.sharding.common_ranges import CommonRange
 from deca_ds.transport.base import DOWN, GOSSIP, TRACK, UP, Missed, Peer, Pending, Stamp, Transport
 
 #: Elements that one post may receive, from all neighbours together.
@@ -47,16 +47,16 @@ class Mixer:
         self._chunk = chunk_size(topology)
         self._below = {child: self._share_of_subtree(child) for child in topology.children(self.client)}
 
-    def connect(self, lanes: Iterable[Lane]) -> None:
+    def connect(self, ranges: Iterable[CommonRange]) -> None:
         neighbours = self.topology.neighbours(self.client)
-        peers = {self._peer(client, lane) for lane in lanes for client in neighbours}
+        peers = {self._peer(client, common) for common in ranges for client in neighbours}
         self.transport.connect(sorted(peers))
 
     def gossip(
         self,
         x: Tensor,
         pull: Tensor,
-        lanes: Sequence[Lane],
+        ranges: Sequence[CommonRange],
         stamp: Stamp,
         turn: int,
         coding: tuple[Codec, Tensor, Tensor] | None = None,
@@ -83,13 +83,13 @@ class Mixer:
         def use(place: slice, total: Tensor) -> None:
             pull[place] = total
 
-        return self._pulls(lanes, stamp._replace(phase=GOSSIP), turn, coding and coding[0], pack, use).to(x)
+        return self._pulls(ranges, stamp._replace(phase=GOSSIP), turn, coding and coding[0], pack, use).to(x)
 
     def track(
         self,
         y: Tensor,
         correction: Tensor,
-        lanes: Sequence[Lane],
+        ranges: Sequence[CommonRange],
         stamp: Stamp,
         turn: int,
         codec: Codec | None,
@@ -106,11 +106,11 @@ class Mixer:
         def use(place: slice, total: Tensor) -> None:
             track(y[place], correction[place], total)
 
-        return self._pulls(lanes, stamp._replace(phase=TRACK), turn, codec, pack, use).to(y)
+        return self._pulls(ranges, stamp._replace(phase=TRACK), turn, codec, pack, use).to(y)
 
     def _pulls(
         self,
-        lanes: Sequence[Lane],
+        ranges: Sequence[CommonRange],
         stamp: Stamp,
         turn: int,
         codec: Codec | None,
@@ -122,14 +122,16 @@ class Mixer:
         weights = {j: w * self._damping(j) for j, w in sources}
         targets = self.topology.targets(self.client, turn)
 
-        def exchange(lane: Lane, place: slice) -> tuple[Pending, tuple[slice, Tensor, dict[Peer, Tensor]]]:
+        def exchange(
+            common: CommonRange, place: slice
+        ) -> tuple[Pending, tuple[slice, Tensor, dict[Peer, Tensor]]]:
             message, own = pack(place)
-            inbox = {self._peer(j, lane): torch.empty_like(message) for j in weights}
-            outbox = {self._peer(j, lane): message for j in targets}
+            inbox = {self._peer(j, common): torch.empty_like(message) for j in weights}
+            outbox = {self._peer(j, common): message for j in targets}
             return _Lenient(self.transport.post(stamp, outbox, inbox), inbox), (place, own, inbox)
 
         sound = torch.ones(())
-        for place, own, inbox in _pipeline(starmap(exchange, self._chunks(lanes))):
+        for place, own, inbox in _pipeline(starmap(exchange, self._chunks(ranges))):
             total = None
             for peer, received in inbox.items():
                 apart = (codec.decode(received, len(own)) if codec else received).float().sub_(own)
@@ -140,7 +142,11 @@ class Mixer:
         return 1 - sound
 
     def average(
-        self, x: Tensor, lanes: Sequence[Lane], stamp: Stamp, coding: tuple[Codec, Tensor] | None = None
+        self,
+        x: Tensor,
+        ranges: Sequence[CommonRange],
+        stamp: Stamp,
+        coding: tuple[Codec, Tensor] | None = None,
     ) -> None:
         """Replace `x` by the clients' weighted mean, bit-identical on all of them.
 
@@ -159,35 +165,41 @@ class Mixer:
         def unpack(message: Tensor, place: slice) -> Tensor:
             return coding[0].decode(message, len(x[place])).add_(coding[1][place]) if coding else message
 
-        def receive(clients: Collection[int], phase: int) -> Iterator[tuple[Lane, slice, dict[Peer, Tensor]]]:
+        def receive(
+            clients: Collection[int], phase: int
+        ) -> Iterator[tuple[CommonRange, slice, dict[Peer, Tensor]]]:
             """Chunk by chunk, asking for the next one first: a request costs a round trip."""
 
-            def ask(lane: Lane, place: slice) -> tuple[Pending, tuple[Lane, slice, dict[Peer, Tensor]]]:
+            def ask(
+                common: CommonRange, place: slice
+            ) -> tuple[Pending, tuple[CommonRange, slice, dict[Peer, Tensor]]]:
                 count = len(x[place])
                 size, dtype = (coding[0].message_size(count), torch.uint8) if coding else (count, x.dtype)
-                inbox = {self._peer(j, lane): x.new_empty(size, dtype=dtype) for j in clients}
-                return self.transport.post(stamp._replace(phase=phase), {}, inbox), (lane, place, inbox)
+                inbox = {self._peer(j, common): x.new_empty(size, dtype=dtype) for j in clients}
+                return self.transport.post(stamp._replace(phase=phase), {}, inbox), (common, place, inbox)
 
-            # Never ahead into the next lane, which would break the one order of transfers that NCCL needs.
-            return chain.from_iterable(_pipeline(starmap(ask, self._chunks([lane]))) for lane in lanes)
+            # Never ahead into the next range, which would break the one order of transfers that NCCL needs.
+            return chain.from_iterable(_pipeline(starmap(ask, self._chunks([common]))) for common in ranges)
 
-        def send(clients: Collection[int], lane: Lane, message: Tensor, phase: int) -> tuple[Pending, None]:
-            outbox = {self._peer(j, lane): message for j in clients}
+        def send(
+            clients: Collection[int], common: CommonRange, message: Tensor, phase: int
+        ) -> tuple[Pending, None]:
+            outbox = {self._peer(j, common): message for j in clients}
             return self.transport.post(stamp._replace(phase=phase), outbox, {}), None
 
-        def up(lane: Lane, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
+        def up(common: CommonRange, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
             share = self.shares[self.client] * (_screen(x[place]) if inbox else 1)
             for peer, message in inbox.items():
                 theirs = unpack(message, place)
                 weight = self._below[peer.client] * _screen(theirs)
                 share = share + weight
                 x[place].lerp_(theirs, weight / share)
-            return send(parents, lane, pack(place) if parents else x[place], UP)
+            return send(parents, common, pack(place) if parents else x[place], UP)
 
-        def down(lane: Lane, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
+        def down(common: CommonRange, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
             (message,) = inbox.values() if parents else [pack(place)]
             x[place] = unpack(message, place)
-            return send(self._below, lane, message, DOWN)
+            return send(self._below, common, message, DOWN)
 
         list(_pipeline(starmap(up, receive(self._below, UP))))
         list(_pipeline(starmap(down, receive(parents, DOWN))))
@@ -199,11 +211,11 @@ class Mixer:
         own = self.shares[self.client]
         return (min(own, self.shares[neighbour]) if self.topology.symmetric else min(self.shares)) / own
 
-    def _peer(self, client: int, lane: Lane) -> Peer:
-        return Peer(client, lane.holders[self.layouts[client]])
+    def _peer(self, client: int, common: CommonRange) -> Peer:
+        return Peer(client, common.holders[self.layouts[client]])
 
-    def _chunks(self, lanes: Sequence[Lane]) -> Iterator[tuple[Lane, slice]]:
-        return ((lane, place) for lane in lanes for place in lane.chunks(self._chunk))
+    def _chunks(self, ranges: Sequence[CommonRange]) -> Iterator[tuple[CommonRange, slice]]:
+        return ((common, place) for common in ranges for place in common.chunks(self._chunk))
 
     def _share_of_subtree(self, top: int) -> float:
         members = [top]

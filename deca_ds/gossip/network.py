@@ -16,7 +16,7 @@ from deca_ds.config import DecaConfig, OwnGraph
 from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import Mixer
 from deca_ds.sharding.base import Layout, Shards
-from deca_ds.sharding.lanes import Lane, arrange
+from deca_ds.sharding.common_ranges import CommonRange, arrange
 from deca_ds.sharding.state import BlockState
 from deca_ds.transport.base import Stamp
 from deca_ds.world import World
@@ -88,12 +88,12 @@ class Network:
         assert state.correction is not None
         stamp, turn = Stamp(self._epoch, position.block, step, 0), turn_at(position, self.config.gossip_every)
         codec = CODECS[self.config.compression]
-        return self._mixer.track(state.gradient, state.correction, state.flat.lanes, stamp, turn, codec)
+        return self._mixer.track(state.gradient, state.correction, state.flat.ranges, stamp, turn, codec)
 
     def gossip(self, state: BlockState, position: Position, step: int) -> Pull:
         """The pull of the neighbours on the master weights, in the state's scratch buffer."""
         spoilt = self._exchange(
-            state.master, state.gradient, state.flat.lanes, state.start, state.residual, position, step
+            state.master, state.gradient, state.flat.ranges, state.start, state.residual, position, step
         )
         return Pull(state.gradient, spoilt)
 
@@ -102,12 +102,15 @@ class Network:
         and leaves the pull in `state.late`."""
         every = self.config.gossip_every
         combs = [
-            slice(lane.place.start + position.inner % every, lane.place.stop, every)
-            for lane in state.flat.lanes
+            slice(common.place.start + position.inner % every, common.place.stop, every)
+            for common in state.flat.ranges
         ]
         sizes = [len(state.master[comb]) for comb in combs]
         places = starmap(slice, pairwise(accumulate(sizes, initial=0)))
-        lanes = [Lane(lane.holders, place) for lane, place in zip(state.flat.lanes, places, strict=True)]
+        ranges = [
+            CommonRange(common.holders, place)
+            for common, place in zip(state.flat.ranges, places, strict=True)
+        ]
 
         def pack(flat: Tensor) -> Tensor:
             return torch.cat([flat[:0], *(flat[comb] for comb in combs)])
@@ -117,11 +120,11 @@ class Network:
 
         def job() -> Pull:
             start, residual = (None if flat is None else pack(flat) for flat in (state.start, state.residual))
-            spoilt = self._exchange(x, pull, lanes, start, residual, position, step)
-            for comb, lane in zip(combs, lanes, strict=True):
+            spoilt = self._exchange(x, pull, ranges, start, residual, position, step)
+            for comb, common in zip(combs, ranges, strict=True):
                 if state.residual is not None and residual is not None:
-                    state.residual[comb] = residual[lane.place]
-                state.late.append((comb, pull[lane.place]))
+                    state.residual[comb] = residual[common.place]
+                state.late.append((comb, pull[common.place]))
             return Pull(pull, spoilt)
 
         return job
@@ -130,7 +133,7 @@ class Network:
         self,
         x: Tensor,
         pull: Tensor,
-        lanes: list[Lane],
+        ranges: list[CommonRange],
         start: Tensor | None,
         residual: Tensor | None,
         position: Position,
@@ -142,18 +145,18 @@ class Network:
             coding = codec, start, residual
         stamp = Stamp(self._epoch, position.block, step, 0)
         return self._mixer.gossip(
-            x, pull, lanes, stamp, turn_at(position, weights_every(self.config)), coding
+            x, pull, ranges, stamp, turn_at(position, weights_every(self.config)), coding
         )
 
     def average(
-        self, values: Tensor, lanes: list[Lane], block: int, step: int, start: Tensor | None = None
+        self, values: Tensor, ranges: list[CommonRange], block: int, step: int, start: Tensor | None = None
     ) -> Tensor:
         """In place. Given the block's common `start`, messages may be coded against it."""
         codec = CODECS[self.config.closing_compression]
         coding = (codec, start) if codec and start is not None else None
-        self._mixer.average(values, lanes, Stamp(self._epoch, block, step, 0), coding)
+        self._mixer.average(values, ranges, Stamp(self._epoch, block, step, 0), coding)
         return values
 
     def average_among_first_ranks(self, values: Tensor, block: int, step: int) -> Tensor:
-        lane = Lane(dict.fromkeys(self.layouts, 0), slice(0, len(values)))
-        return self.average(values, [lane], block, step)
+        common = CommonRange(dict.fromkeys(self.layouts, 0), slice(0, len(values)))
+        return self.average(values, [common], block, step)

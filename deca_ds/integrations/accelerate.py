@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 from deca_ds.errors import ConfigError
 from deca_ds.integrations.hooks import Hook, around
 from deca_ds.integrations.sampling import has_batch_order, keep_in_step, shuffles
+from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
-from deca_ds.watch import watch
 from deca_ds.world import World
 
 
@@ -62,5 +62,5 @@ def _prepare_model(
 ) -> Any:
     """Keeps DDP off a model under DECA: DDP fixes the set of trained parameters once and for all."""
     return prepare(
-        accelerator, model, device_placement, evaluation_mode or watch(model).optimizer is not None
+        accelerator, model, device_placement, evaluation_mode or status_of(model).optimizer is not None
     )

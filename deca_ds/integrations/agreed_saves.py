@@ -13,8 +13,8 @@ from torch import Tensor
 from deca_ds.errors import DecaError, LinkError
 from deca_ds.integrations.hooks import Hook, around
 from deca_ds.integrations.loops import Loop
+from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
-from deca_ds.watch import watch
 
 logger = logging.getLogger("deca_ds")
 
@@ -32,7 +32,7 @@ class AgreedSaves:
         atexit.register(self.before_leaving)
 
     def _save_pretrained(self, save: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if watch(model).optimizer is None:
+        if status_of(model).optimizer is None:
             return save(model, *args, **kwargs)
         given = kwargs.pop("state_dict", None)
         weights = model.state_dict() if given is None else given
@@ -83,7 +83,7 @@ class AgreedSaves:
 def _holds_own_weights(thing: Any, optimizer: DECA) -> bool:
     """Whether this is a state dict, or part of one, with whole weights as this client has them now."""
     shards = optimizer.shards
-    if not isinstance(thing, Mapping) or watch(shards.model).optimizer is not optimizer:
+    if not isinstance(thing, Mapping) or status_of(shards.model).optimizer is not optimizer:
         return False
     names = [name for name in shards.parameters if name in thing]
     if not names or not all(_is_whole(thing[name], shards.shapes[name]) for name in names):

@@ -13,7 +13,7 @@ from deca_ds.integrations.sampling import (
     nested,
     set_batch_order,
 )
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 from deca_ds.world import World
 
 
@@ -93,7 +93,7 @@ class Loaders:
 
     def _initialize(self, initialize: Hook, engine: Any, *args: Any, **kwargs: Any) -> None:
         initialize(engine, *args, **kwargs)
-        if watch(engine.module).optimizer is None:
+        if status_of(engine.module).optimizer is None:
             return
         self._accumulation = engine.gradient_accumulation_steps()
         # From `training_data=`. This loader samples examples, not batches.

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from deca_ds.errors import ConfigError
-from deca_ds.gossip.agreement import require_same_program
 from deca_ds.transport.messages import DEFAULT_TIMEOUT
 from deca_ds.world import World, join, join_sites
+from deca_ds.world.agreement import require_same_program
 
 
 def init_distributed(

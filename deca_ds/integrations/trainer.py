@@ -14,7 +14,7 @@ from deca_ds.errors import CheckpointError, ConfigError, DisagreementError
 from deca_ds.integrations.deepspeed_options import names_deca
 from deca_ds.integrations.hooks import Hook, around
 from deca_ds.integrations.sampling import client_stream, has_batch_order, keep_in_step
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 from deca_ds.world import World
 
 logger = logging.getLogger("deca_ds")
@@ -44,7 +44,7 @@ def _config_of(trainer: Any) -> Any:
 
 
 def _uses_deca(trainer: Any) -> bool:
-    return _config_of(trainer) is not None or watch(trainer.model).optimizer is not None
+    return _config_of(trainer) is not None or status_of(trainer.model).optimizer is not None
 
 
 def _own_output(world: World, post_init: Hook, args: Any) -> None:
@@ -179,7 +179,7 @@ def _configure(deepspeed_init: Hook, trainer: Any, num_training_steps: int, infe
 def _follow_scheduler(create: Hook, trainer: Any, num_training_steps: int, optimizer: Any = None) -> Any:
     """For a DECA handed to the trainer. A DeepSpeed engine does this for its own."""
     scheduler = create(trainer, num_training_steps, optimizer)
-    deca = watch(trainer.model).optimizer
+    deca = status_of(trainer.model).optimizer
     if deca is not None and not trainer.is_deepspeed_enabled:
         deca.fit(num_training_steps)
         deca.follow(scheduler)
@@ -187,7 +187,7 @@ def _follow_scheduler(create: Hook, trainer: Any, num_training_steps: int, optim
 
 
 def _on_agreed_model(action: Hook, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    optimizer = watch(trainer.model).optimizer
+    optimizer = status_of(trainer.model).optimizer
     with optimizer.agreed() if optimizer else nullcontext():
         return action(trainer, *args, **kwargs)
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from deca_ds.errors import DisagreementError
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 from deca_ds.world import World
 
 #: Ends the name of a metric's mean over the clients.
@@ -61,10 +61,10 @@ class SharedResults(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if self.world.site:  # it may have caught up with the others
-            state.global_step = watch(model).optimizer.steps
+            state.global_step = status_of(model).optimizer.steps
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        watch(model).optimizer.finish()
+        status_of(model).optimizer.finish()
 
 
 class SharedDecisions(TrainerCallback):

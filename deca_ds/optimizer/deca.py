@@ -16,7 +16,6 @@ from deca_ds.algorithm.schedule import Schedule, tabulate_rates
 from deca_ds.algorithm.update import Rates
 from deca_ds.config import DecaConfig
 from deca_ds.errors import CheckpointError, ConfigError
-from deca_ds.gossip.agreement import require_same, require_same_weights
 from deca_ds.gossip.network import Network
 from deca_ds.optimizer import saving
 from deca_ds.optimizer.health import Health
@@ -36,6 +35,7 @@ from deca_ds.sharding.base import Shards
 from deca_ds.sharding.state import BlockState, FlatBlock
 from deca_ds.transport.base import Pending
 from deca_ds.world import World, current_world
+from deca_ds.world.agreement import require_same, require_same_weights
 
 log = logging.getLogger("deca_ds")
 
@@ -182,7 +182,7 @@ class DECA(torch.optim.Optimizer):
         self.steps += 1
         if rest and self.config.stagger:
             self._pending = self.world.transport.background(rest)
-        elif rest and (self.config.overlap or self._hooks.watch.overlaps) and not position.last:
+        elif rest and (self.config.overlap or self._hooks.status.overlaps) and not position.last:
             self._pending = self.world.transport.background(rest)
             self._hooks.close_gates(state.flat.block.names)
             return

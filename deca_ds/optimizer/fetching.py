@@ -80,6 +80,6 @@ class Fetcher:
     def _chunks(self, flat: FlatBlock, client: int) -> dict[int, list[slice]]:
         """By the client's rank that holds them, in an order that this rank and that one share."""
         chunks: dict[int, list[slice]] = {}
-        for lane in flat.lanes:
-            chunks.setdefault(lane.holders[self._layouts[client]], []).extend(lane.chunks(CHUNK))
+        for common in flat.ranges:
+            chunks.setdefault(common.holders[self._layouts[client]], []).extend(common.chunks(CHUNK))
         return chunks

@@ -9,13 +9,13 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from deca_ds.algorithm.blocks import enclosing, find_layers
+from deca_ds.model_status import status_of
 from deca_ds.sharding.base import Shards
-from deca_ds.watch import watch
 
 
 def restore_trainable(model: nn.Module) -> None:
     """Undo the freezing that an earlier optimizer left on this model, or on the one it was copied from."""
-    seen = watch(model)
+    seen = status_of(model)
     if seen.optimizer is not None:
         seen.optimizer.release()
     elif seen.trainable is not None:
@@ -50,13 +50,13 @@ class ModelHooks:
             model.register_forward_pre_hook(_Hook(self._keep_backward_short)),
             model.register_load_state_dict_post_hook(_Hook(on_load)),
         ]
-        self.watch = watch(model)
-        self.watch.optimizer = optimizer
-        self.watch.trainable = frozenset(name for name, p in shards.parameters.items() if p.requires_grad)
+        self.status = status_of(model)
+        self.status.optimizer = optimizer
+        self.status.trainable = frozenset(name for name, p in shards.parameters.items() if p.requires_grad)
 
     def activate(self, names: Collection[str]) -> None:
-        self.watch.active = frozenset(names)
-        self._shards.train_only(self.watch.active)
+        self.status.active = frozenset(names)
+        self._shards.train_only(self.status.active)
 
     def close_gates(self, names: Collection[str]) -> None:
         """Until `open_gates`, whatever is about to read or replace these parameters settles first."""
@@ -81,8 +81,8 @@ class ModelHooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._shards.train_only(self.watch.trainable or ())
-        self.watch.forget_optimizer()
+        self._shards.train_only(self.status.trainable or ())
+        self.status.forget_optimizer()
 
     def _keep_backward_short(self) -> None:
         """transformers' activation checkpointing makes the embeddings' output require a gradient, which sends

@@ -10,12 +10,12 @@ from deca_ds.algorithm.blocks import Block, plan_blocks
 from deca_ds.algorithm.schedule import Schedule
 from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
-from deca_ds.gossip.agreement import require_same, require_same_weights
 from deca_ds.gossip.network import Network
 from deca_ds.optimizer import saving
 from deca_ds.sharding.base import Shards
-from deca_ds.sharding.room import block_room
+from deca_ds.sharding.capacity import block_capacity
 from deca_ds.world import World
+from deca_ds.world.agreement import require_same, require_same_weights
 
 RATES = ("lr", "betas", "eps", "weight_decay")
 #: Keys of a parameter group that torch and its schedulers add, or that only label it.
@@ -85,13 +85,13 @@ def agree_on_blocks(
     }
     remedy = "Use the same model, dtype, frozen parameters and parameter groups everywhere"
     require_same(world, "their models", described, remedy, sites=True)
-    room = min(world.gather(block_room(shards, state_device, config, world.clients)).values())
+    capacity = min(world.gather(block_capacity(shards, state_device, config, world.clients)).values())
     return plan_blocks(
         shards.model,
         {name: shards.shapes[name] for name in group_of},
         layers_per_block=config.layers_per_block,
         max_block_size=config.max_block_size,
-        room=min(world.survey("their memory", room)),
+        capacity=min(world.survey("their memory", capacity)),
         total_steps=config.total_steps,
         own=config.blocks,
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 from deca_ds.algorithm.blocks import Block
 from deca_ds.algorithm.schedule import Schedule
 from deca_ds.errors import CheckpointError
-from deca_ds.gossip.agreement import digest
 from deca_ds.sharding.state import BlockState, FlatBlock
+from deca_ds.world.agreement import digest
 
 VERSION = 1
 

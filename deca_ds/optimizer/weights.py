@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from deca_ds.errors import DecaError
 from deca_ds.gossip.network import Network
+from deca_ds.model_status import status_of
 from deca_ds.sharding.state import BlockState, FlatBlock
-from deca_ds.watch import watch
 
 #: Blocks in which clients differ, by index, each with its state if it is the one being visited.
 Apart = Mapping[int, BlockState | None]
@@ -29,7 +29,7 @@ class Weights:
     def store(self, flat: FlatBlock, values: Tensor, final_at: int | None = None) -> None:
         """Values that no master copy backs any more are final: they are rounded without bias, keyed by step."""
         flat.store(values, None if final_at is None else f"{self._network.config.seed}:{final_at}")
-        watch(self._model).changed(flat.block.names)
+        status_of(self._model).changed(flat.block.names)
 
     def close(self, index: int, state: BlockState, step: int) -> None:
         flat = state.flat
@@ -42,7 +42,7 @@ class Weights:
     def mean(self, index: int, state: BlockState, step: int) -> Tensor:
         """Prepared in scratch space, so that a broken link leaves the master weights whole."""
         scratch = state.gradient.copy_(state.master)
-        mean = self._network.average(scratch, state.flat.lanes, index, step, state.start)
+        mean = self._network.average(scratch, state.flat.ranges, index, step, state.start)
         if not mean.sum().isfinite():
             raise DecaError(
                 f"the clients' weights of {state.flat.block.name} are no longer finite; lower the learning rate"
@@ -54,7 +54,7 @@ class Weights:
             flat = self.flats[index]
             if not self._alone:
                 values, start = (state.master.clone(), state.start) if state else (flat.load(), None)
-                self.store(flat, self._network.average(values, flat.lanes, index, step, start), step)
+                self.store(flat, self._network.average(values, flat.ranges, index, step, start), step)
             elif state and state.start is not None:
                 self.store(flat, state.start)
 

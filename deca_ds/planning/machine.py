@@ -6,7 +6,7 @@ from typing import Self
 import psutil
 import torch
 
-from deca_ds.sharding.room import device_memory
+from deca_ds.sharding.capacity import device_memory
 from deca_ds.training.defaults import has_native_bfloat16
 from deca_ds.world import devices
 

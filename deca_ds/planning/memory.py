@@ -35,7 +35,7 @@ from deca_ds.planning.moments import (
 from deca_ds.planning.ranks import Gathered, Ranks
 from deca_ds.planning.traffic import payload
 from deca_ds.planning.workload import Load
-from deca_ds.sharding.room import STATE_BYTES
+from deca_ds.sharding.capacity import STATE_BYTES
 from deca_ds.training.config import RunConfig
 
 _MOST_SAVES = 10_000

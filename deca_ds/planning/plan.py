@@ -17,7 +17,7 @@ from deca_ds.planning.memory import Footprint
 from deca_ds.planning.ranks import Ranks
 from deca_ds.planning.traffic import Traffic, count_traffic
 from deca_ds.planning.workload import LongestData, RealData
-from deca_ds.sharding.room import room_beside
+from deca_ds.sharding.capacity import capacity_beside
 from deca_ds.training import defaults, zero_config
 from deca_ds.training.config import RunConfig, TrainConfig, of_client
 from deca_ds.training.pretrained import open_config
@@ -116,7 +116,7 @@ class Planner:
             anatomy.trainable,
             layers_per_block=optimizer.layers_per_block,
             max_block_size=optimizer.max_block_size,
-            room=min(self._room(anatomy, ranks, optimizer, config.run.clients) for ranks, _ in kinds),
+            capacity=min(self._capacity(anatomy, ranks, optimizer, config.run.clients) for ranks, _ in kinds),
             total_steps=optimizer.total_steps,
             own=optimizer.blocks,
         )
@@ -144,11 +144,11 @@ class Planner:
             self._anatomies[run.dtype] = Anatomy(self._model_config, run, self._machine.kind == "cuda")
         return self._anatomies[run.dtype]
 
-    def _room(self, anatomy: Anatomy, ranks: Ranks, optimizer: DecaConfig, clients: int) -> int:
+    def _capacity(self, anatomy: Anatomy, ranks: Ranks, optimizer: DecaConfig, clients: int) -> int:
         apart = ranks.offloads_state and self._machine.kind == "cuda"
         weights = 0 if apart else ranks.held(anatomy.shapes) * anatomy.itemsize
         memory = self._machine.memory(ranks.count, host=apart)
-        return room_beside(weights, memory, ranks.count, anatomy.itemsize, optimizer, clients)
+        return capacity_beside(weights, memory, ranks.count, anatomy.itemsize, optimizer, clients)
 
     def _examples(self, config: TrainConfig) -> int:
         if isinstance(self._data, RealData):

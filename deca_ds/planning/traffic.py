@@ -16,7 +16,7 @@ from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import chunk_size
 from deca_ds.gossip.network import due_at, turn_at, weights_every
 from deca_ds.sharding.base import Layout
-from deca_ds.sharding.lanes import arrange
+from deca_ds.sharding.common_ranges import arrange
 from deca_ds.transport.messages import HEADER_BYTES
 
 
@@ -50,12 +50,14 @@ def count_traffic(
     clients, chunk, steps = range(topology.clients), chunk_size(topology), schedule.total_steps or 0
 
     # Without their names, the blocks of like layers are the same, and are arranged once.
-    lanes = [_lanes(tuple(piece._replace(name="") for piece in b.pieces), frozenset(layouts)) for b in blocks]
+    ranges = [
+        _ranges(tuple(piece._replace(name="") for piece in b.pieces), frozenset(layouts)) for b in blocks
+    ]
     stride = config.gossip_every if config.stagger else 1
 
     def once(block: int, compression: Compression, first: int = 0, stride: int = 1, size: int = 4) -> int:
-        """Elements `first::stride` of each lane of the block, from one client to another."""
-        counts = (divmod(len(range(first, lane, stride)), chunk) for lane in lanes[block])
+        """Elements `first::stride` of each common range of the block, from one client to another."""
+        counts = (divmod(len(range(first, common, stride)), chunk) for common in ranges[block])
         return sum(
             whole * _message(chunk, compression, size) + _message(rest, compression, size)
             for whole, rest in counts
@@ -106,8 +108,8 @@ def _visits(schedule: Schedule, steps: int, period: int) -> Counter[tuple[Positi
 
 
 @cache
-def _lanes(pieces: tuple[Piece, ...], layouts: frozenset[Layout]) -> list[int]:
-    """Their sizes. Every client's ranks hold the same lanes between them, so the fewest ranks are asked."""
+def _ranges(pieces: tuple[Piece, ...], layouts: frozenset[Layout]) -> list[int]:
+    """Their sizes. Every client's ranks hold the same ranges between them, so the fewest ranks are asked."""
     layout = min(layouts, key=lambda layout: layout.ranks)
-    lanes = (lane for rank in range(layout.ranks) for lane in arrange(pieces, layouts, layout, rank)[1])
-    return [lane.place.stop - lane.place.start for lane in lanes]
+    ranges = (common for rank in range(layout.ranks) for common in arrange(pieces, layouts, layout, rank)[1])
+    return [common.place.stop - common.place.start for common in ranges]

@@ -11,7 +11,7 @@ from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.rounding import round_randomly
 from deca_ds.errors import CheckpointError
 from deca_ds.sharding.base import Layout, Shards
-from deca_ds.sharding.lanes import Segment, arrange
+from deca_ds.sharding.common_ranges import Segment, arrange
 
 
 class FlatBlock:
@@ -21,7 +21,7 @@ class FlatBlock:
         self.block = block
         self.shards = shards
         self.device = device
-        self.segments, self.lanes = arrange(block.pieces, layouts, shards.layout, shards.rank)
+        self.segments, self.ranges = arrange(block.pieces, layouts, shards.layout, shards.rank)
         self.size = self.segments[-1].place.stop if self.segments else 0
         self._of_piece: dict[Piece, list[Segment]] = defaultdict(list)
         for segment in sorted(self.segments, key=lambda segment: segment.low):

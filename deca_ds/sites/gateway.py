@@ -9,9 +9,9 @@ import networkx as nx
 from pydantic import BaseModel
 
 from deca_ds.errors import ConfigError, DisagreementError
-from deca_ds.sites import council, views
-from deca_ds.sites.board import Board
+from deca_ds.sites import paxos, views
 from deca_ds.sites.config import MAX_SITES, SiteConfig
+from deca_ds.sites.notes import Notes
 from deca_ds.sites.wire import Facts, Have, Note, Pulse, View, Vote
 
 
@@ -51,8 +51,8 @@ class Gateway:
         neighbours = {neighbour.public_key: neighbour.name for neighbour in config.neighbours}
         self._facts = Facts(name=config.name, shards=shards, deadline=config.deadline, neighbours=neighbours)
         self._vote = Vote(life=views.new_version())
-        self._board = Board(key, neighbours, send)
-        self._board.write(self._facts)
+        self._notes = Notes(key, neighbours, send)
+        self._notes.write(self._facts)
         self._heard_at: dict[str, float] = {}
         self._worked_at: dict[str, tuple[int, float]] = {}
         self._pressed_at: tuple[int, float] | None = None
@@ -66,7 +66,7 @@ class Gateway:
 
     def call_roll(self) -> Roll | list[str]:
         """All sites that neighbours of neighbours lead to, or the names of those not yet heard from."""
-        facts, order = self._board.read(Facts), [self.key]
+        facts, order = self._notes.read(Facts), [self.key]
         names = {key: name for site in facts.values() for key, name in site.neighbours.items()}
         for key in order:
             order += [
@@ -105,12 +105,12 @@ class Gateway:
 
     def answer(self, question: str, value: Any) -> None:
         self._facts = self._facts.model_copy(update={"answers": self._facts.answers | {question: value}})
-        self._board.write(self._facts)
+        self._notes.write(self._facts)
 
     def answers(self, question: str) -> dict[int, Any]:
         """Of the sites that have given one. In a run under way, the others' are those that it began with."""
         assert self.roll
-        facts = self._board.read(Facts) | {self.key: self._facts}
+        facts = self._notes.read(Facts) | {self.key: self._facts}
         given = enumerate(facts[key].answers for key in self.roll.keys)
         return {site: answers[question] for site, answers in given if question in answers}
 
@@ -118,7 +118,7 @@ class Gateway:
 
     def declare(self, **changes: Any) -> None:
         """Change this site's vote. Its facts are final from then on, for sites that return to check against."""
-        self._board.write(self._facts, final=True)
+        self._notes.write(self._facts, final=True)
         self._cast(self._vote.model_copy(update=changes))
         self.stirred = True
 
@@ -135,16 +135,16 @@ class Gateway:
         return Outlook(
             view=view,
             members=views.members_among(view, alive),
-            quorum=council.has_quorum(view, alive, len(self.roll.keys)),
+            quorum=paxos.has_quorum(view, alive, len(self.roll.keys)),
             absent=[site for site in range(len(self.roll.keys)) if site not in alive],
             links=self._vote.links,
             fetching=[site for site, vote in alive.items() if vote.settled < view.epoch and site in active],
         )
 
-    # Called by the rank's switchboard
+    # Called by the rank's link thread
 
     def receive(self, neighbour: str, message: Note | Have) -> None:
-        if self._board.receive(neighbour, message) and isinstance(message, Note):
+        if self._notes.receive(neighbour, message) and isinstance(message, Note):
             self._heard_at[message.site] = time.monotonic()
             if isinstance(message.entry, Pulse):
                 self._note_work(message.site, message.entry.work)
@@ -152,8 +152,8 @@ class Gateway:
                 self.stirred = True
 
     def beat(self) -> None:
-        self._board.write(Pulse(work=self.work))
-        self._board.compare()
+        self._notes.write(Pulse(work=self.work))
+        self._notes.compare()
         self._note_work(self.key, self.work)
         self.stirred = True
 
@@ -171,13 +171,13 @@ class Gateway:
     def _next_vote(self, roll: Roll) -> Vote:
         me, sites = roll.keys.index(self.key), len(roll.keys)
         view, alive, now = self._vote.view, self._alive(), time.monotonic()
-        quorum = council.has_quorum(view, alive, sites)
+        quorum = paxos.has_quorum(view, alive, sites)
         if not (quorum and views.is_pressing(view, alive)):
             self._pressed_at = None
         elif self._pressed_at is None or self._pressed_at[0] != view.epoch:
             self._pressed_at = view.epoch, now
         overdue = self._pressed_at is not None and now - self._pressed_at[1] > self._deadline
-        return council.advance(
+        return paxos.advance(
             me,
             self._votes(),
             sites,
@@ -193,11 +193,11 @@ class Gateway:
     def _cast(self, vote: Vote) -> None:
         if vote != self._vote:
             self._vote = vote
-            self._board.write(vote)
+            self._notes.write(vote)
 
     def _votes(self) -> dict[int, Vote]:
         assert self.roll
-        votes = self._board.read(Vote) | {self.key: self._vote}
+        votes = self._notes.read(Vote) | {self.key: self._vote}
         return {site: votes[key] for site, key in enumerate(self.roll.keys) if key in votes}
 
     def _alive(self) -> dict[int, Vote]:

@@ -13,8 +13,8 @@ from deca_ds.errors import DecaError, LinkError
 from deca_ds.sites.channel import Source
 from deca_ds.sites.config import KeyPair, SiteConfig, read_keys
 from deca_ds.sites.gateway import Gateway, Outlook, Roll
+from deca_ds.sites.link_thread import LinkThread
 from deca_ds.sites.links import Links
-from deca_ds.sites.switchboard import Switchboard
 from deca_ds.transport import messages
 from deca_ds.transport.background import Later, Worker
 from deca_ds.transport.base import FETCH, Missed, Peer, Pending, Stamp, Transport
@@ -36,16 +36,16 @@ class SiteTransport(Transport):
         self.me, self.sent_bytes, self.timeout = home.me, 0, timeout
         self.deadline = config.deadline
         self._home, self._worker = home, Worker(device)
-        self._board = self._open(config, host)
+        self._thread = self._open(config, host)
         try:
             self.roll = Roll(**self._await("to come up", self._call_roll))
             self.me = Peer(self.roll.keys.index(self._first(lambda gateway: gateway.key)), home.me.shard)
         except BaseException:
-            self._board.stop()
+            self._thread.stop()
             raise
         self.shards = tuple(self.roll.shards)
-        with self._board.access():
-            self._board.connect(self.me, self.roll)
+        with self._thread.access():
+            self._thread.connect(self.me, self.roll)
 
     def gather(self, value: Any) -> dict[Peer, Any]:
         return {self.me._replace(shard=peer.shard): item for peer, item in self._home.gather(value).items()}
@@ -68,8 +68,8 @@ class SiteTransport(Transport):
     def post(self, stamp: Stamp, sends: Mapping[Peer, Tensor], receives: Mapping[Peer, Tensor]) -> Pending:
         outgoing = dict(zip(sends, to_host(sends.values()), strict=True))
         incoming = {peer: host_buffer(tensor) for peer, tensor in receives.items()}
-        with self._board.access():
-            self._board.active, channels = True, self._board.channels
+        with self._thread.access():
+            self._thread.active, channels = True, self._thread.channels
             received = {
                 channels[peer].receive(stamp, raw_bytes(data)): peer for peer, data in incoming.items()
             }
@@ -102,47 +102,47 @@ class SiteTransport(Transport):
 
     def hang_up(self) -> None:
         """Leave the other sites. Not collective."""
-        self._board.stop()
+        self._thread.stop()
 
     def declare(self, **changes: Any) -> None:
         """Change this site's `Vote`. Only the first rank's call counts."""
-        with self._board.access():
-            if self._board.gateway:
-                self._board.gateway.declare(**changes)
+        with self._thread.access():
+            if self._thread.gateway:
+                self._thread.gateway.declare(**changes)
 
     def look(self, until: Callable[[Outlook], bool] = lambda outlook: True) -> Outlook:
         """The outlook as soon as `until` holds, or else after a moment."""
 
         def glance(gateway: Gateway) -> dict[str, Any]:
-            self._board.active = True
-            self._board.changed.wait_for(lambda: until(gateway.outlook()), min(_GLANCE, self.deadline / 5))
+            self._thread.active = True
+            self._thread.changed.wait_for(lambda: until(gateway.outlook()), min(_GLANCE, self.deadline / 5))
             return gateway.outlook().model_dump(mode="json")
 
         return Outlook(**self._first(glance))
 
     def abandon(self, epoch: int, clients: Container[int] | None = None) -> list[int]:
         """Fail this rank's transfers up to this epoch, and name the clients that it blames. Not collective."""
-        with self._board.access():
-            for peer, channel in self._board.channels.items():
+        with self._thread.access():
+            for peer, channel in self._thread.channels.items():
                 if clients is None or peer.client in clients:
                     channel.abandon(epoch)
             return [
-                peer.client for peer, channel in self._board.channels.items() if channel.blamed_in == epoch
+                peer.client for peer, channel in self._thread.channels.items() if channel.blamed_in == epoch
             ]
 
     def note_work(self) -> None:
         """Say that this rank is getting on, though it has nothing to send."""
-        self._board.active = True
+        self._thread.active = True
 
     def serve(self, source: Source) -> None:
         """Answer this rank's neighbours' fetches, from another thread."""
-        with self._board.access():
-            self._board.source = source
+        with self._thread.access():
+            self._thread.source = source
 
     def named(self, clients: Iterable[int]) -> str:
         return ", ".join(self.roll.names[client] for client in sorted(clients))
 
-    def _open(self, config: SiteConfig, host: str) -> Switchboard:
+    def _open(self, config: SiteConfig, host: str) -> LinkThread:
         patience, links = min(config.deadline / 2, 15), None
         try:
             if self.me.shard:
@@ -164,13 +164,13 @@ class SiteTransport(Transport):
         if links:
             for key in ranks[1:]:
                 links.admit(key)
-        board = Switchboard(
+        thread = LinkThread(
             links or Links(keys, {ranks[0]: addresses[0]}, patience), ranks, config.deadline, self.timeout
         )
         if links:
-            board.gateway = Gateway(config, keys.public, len(ranks), board.send)
-        board.start()
-        return board
+            thread.gateway = Gateway(config, keys.public, len(ranks), thread.send)
+        thread.start()
+        return thread
 
     @staticmethod
     def _call_roll(gateway: Gateway) -> tuple[Any, list[str]]:
@@ -182,7 +182,7 @@ class SiteTransport(Transport):
         began, reminder = time.monotonic(), 5
 
         def glance(gateway: Gateway) -> tuple[Any, list[str], float]:
-            self._board.changed.wait_for(lambda: not collect(gateway)[1], _GLANCE)
+            self._thread.changed.wait_for(lambda: not collect(gateway)[1], _GLANCE)
             return *collect(gateway), time.monotonic() - began
 
         while True:
@@ -201,9 +201,9 @@ class SiteTransport(Transport):
     def _first(self, action: Callable[[Gateway], Any]) -> Any:
         """Run on the first rank, and give all ranks the JSON result or the error."""
         result = None
-        if gateway := self._board.gateway:
+        if gateway := self._thread.gateway:
             try:
-                with self._board.access():
+                with self._thread.access():
                     result = action(gateway)
             except DecaError as error:
                 result = messages.fault(error)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import networkx as nx
 
-from deca_ds.sites.council import Votes
+from deca_ds.sites.paxos import Votes
 from deca_ds.sites.wire import Report, View
 
 #: Versions of a block: being trained, and not yet trained. All others are random.

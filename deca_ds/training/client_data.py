@@ -8,9 +8,9 @@ from deca_ds.data.examples import Examples
 from deca_ds.data.labels import all_labels
 from deca_ds.data.partition import hold_out, split
 from deca_ds.data.source import Source
-from deca_ds.gossip.agreement import require_same
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.world import World
+from deca_ds.world.agreement import require_same
 
 
 @dataclass(frozen=True)

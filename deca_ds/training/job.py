@@ -18,7 +18,6 @@ from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
 from deca_ds.fast import fast_step, int8
-from deca_ds.gossip.agreement import digest, require_same
 from deca_ds.training import defaults, display
 from deca_ds.training.client_data import load_data
 from deca_ds.training.config import TrainConfig
@@ -30,6 +29,7 @@ from deca_ds.training.loop import Progress, train_steps
 from deca_ds.training.output import Output, checkpoints_of
 from deca_ds.training.pretrained import Pretrained
 from deca_ds.world import World
+from deca_ds.world.agreement import digest, require_same
 
 logger = logging.getLogger("deca_ds")
 

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
-from deca_ds.gossip.agreement import require_same_program
-from deca_ds.sharding.room import device_memory
+from deca_ds.sharding.capacity import device_memory
 from deca_ds.simulation import simulate
 from deca_ds.training import defaults
 from deca_ds.training.checks import check_inputs
@@ -23,6 +22,7 @@ from deca_ds.training.job import Job
 from deca_ds.training.launch import launch, threads_for
 from deca_ds.training.pretrained import Pretrained, load_model
 from deca_ds.world import World, devices, join, join_sites
+from deca_ds.world.agreement import require_same_program
 
 logger = logging.getLogger("deca_ds")
 

@@ -43,7 +43,7 @@ def set_timeout(world, seconds):
     if hasattr(world.transport, "_roster"):
         world.transport._roster.timeout = seconds
     elif world.site:
-        world.site._board.timeout = seconds
+        world.site._thread.timeout = seconds
     else:
         world.transport._timeout = seconds
 

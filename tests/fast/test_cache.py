@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deca_ds import fast_step
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 from tests.fast.models import assert_same, blocks, build, draw, flat, outcome, stock_loss, train_only
 
 EXAMPLES = draw((9, 4, 14, 7, 11, 6))
@@ -17,14 +17,14 @@ EXAMPLES = draw((9, 4, 14, 7, 11, 6))
 def activate(model, block):
     names = blocks(model)[block]
     train_only(model, names)
-    watch(model).active = frozenset(names)
+    status_of(model).active = frozenset(names)
 
 
 def write(model, names):
     """As the optimizer does: behind autograd's back, and announced."""
     for name in names:
         model.get_parameter(name).data.mul_(0.9).add_(0.01)
-    watch(model).changed(names)
+    status_of(model).changed(names)
 
 
 def check(model, examples=EXAMPLES):

@@ -9,7 +9,7 @@ import deca_ds
 from deca_ds.errors import ConfigError
 from deca_ds.fast import int8
 from deca_ds.integrations.startup import prepare_deepspeed
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 from deca_ds.world import join
 from tests.fast.models import assert_same, blocks, build, draw, flat, outcome, stock_loss, train_only
 from tests.ranks import run_ranks
@@ -88,8 +88,8 @@ def every_sharding():
         for _ in range(3):
             loss = engine(**flat(EXAMPLES)).loss
             engine.backward(loss) if sharding == "zero3" else loss.backward()
-            (engine if sharding == "zero3" else watch(model).optimizer).step()
-        found[sharding] = loss.item(), watch(model).optimizer.grad_norm.item()
+            (engine if sharding == "zero3" else status_of(model).optimizer).step()
+        found[sharding] = loss.item(), status_of(model).optimizer.grad_norm.item()
     return found
 
 

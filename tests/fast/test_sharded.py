@@ -7,8 +7,8 @@ from torch.distributed.fsdp import fully_shard
 
 import deca_ds
 from deca_ds.integrations.startup import prepare_deepspeed
+from deca_ds.model_status import status_of
 from deca_ds.sharding import gathering
-from deca_ds.watch import watch
 from deca_ds.world import join
 from tests.fast.models import build, draw, flat, padded
 from tests.ranks import run_ranks
@@ -60,7 +60,7 @@ def train(world, fast, sharding, name, tied, checkpointing):
             if "prefetching" in sharding:
                 layers[1].set_modules_to_forward_prefetch(layers[2:])
         deca_ds.DECA(model, **SETTINGS)
-    optimizer, losses = watch(model).optimizer, []
+    optimizer, losses = status_of(model).optimizer, []
     cache = deca_ds.fast_step(model).cache if fast else None
     for step in range(3 * len(optimizer.blocks) + 9):
         batch = (flat if fast else padded)(examples_for(world, step))
@@ -123,7 +123,7 @@ def test_the_frozen_prefix_runs_while_gossip_is_in_flight():
         deca_ds.fast_step(model, cache_bytes=0)
         optimizer = deca_ds.DECA(model, world=world, **SETTINGS | {"blocks": [["model.layers.1"]]})
         events = []
-        watch(model).listeners.append(lambda _: events.append("stored"))
+        status_of(model).listeners.append(lambda _: events.append("stored"))
         for index, layer in enumerate(model.model.layers):
             layer.register_forward_hook(lambda *_, index=index: events.append(index))
         for step in range(2):

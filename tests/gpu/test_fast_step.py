@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deca_ds import fast_step
-from deca_ds.watch import watch
+from deca_ds.model_status import status_of
 from tests.fast.models import blocks, build, draw, flat, outcome, stock_loss, train_only
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -32,7 +32,7 @@ def test_a_pass_never_makes_the_host_wait():
     model = build().to("cuda", torch.bfloat16)
     cache = fast_step(model).cache
     train_only(model, blocks(model)[2])
-    watch(model).active = frozenset(blocks(model)[2])
+    status_of(model).active = frozenset(blocks(model)[2])
     model(**flat(EXAMPLES)).loss.backward()  # compiles
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -83,7 +83,7 @@ def test_a_block_of_an_8b_model_crosses_the_link_though_it_is_cut_on_the_way(tmp
 
     def average(client):
         flat = (donor, taker)[client]._weights.flats[0]
-        return (donor, taker)[client]._network.average(flat.load(), flat.lanes, 0, 1)
+        return (donor, taker)[client]._network.average(flat.load(), flat.ranges, 0, 1)
 
     began = time.monotonic()
     first, second = in_threads(average, range(2))

@@ -11,7 +11,7 @@ from deca_ds.algorithm.blocks import plan_blocks
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.errors import ConfigError
 from deca_ds.sharding.base import Layout
-from deca_ds.sharding.lanes import arrange
+from deca_ds.sharding.common_ranges import arrange
 from tests import toys
 
 layouts = st.builds(Layout, st.sampled_from(["elements", "rows"]), st.integers(1, 5))
@@ -50,16 +50,18 @@ def test_the_ranks_parts_of_a_piece_are_its_rows_in_order(piece, layout):
 
 @given(pieces(), layouts, layouts)
 def test_both_ends_of_a_lane_hold_the_same_elements(piece, first, second):
-    def lanes(layout):
+    def ranges(layout):
         found = {}
         for rank in range(layout.ranks):
             segments, mine = arrange([piece], [first, second], layout, rank)
             elements = [index for segment in segments for index in range(segment.low, segment.high)]
             assert sorted(elements) == list(range(*layout.part(piece, rank)))
-            found |= {(lane.holders[first], lane.holders[second]): elements[lane.place] for lane in mine}
+            found |= {
+                (common.holders[first], common.holders[second]): elements[common.place] for common in mine
+            }
         return found
 
-    assert lanes(first) == lanes(second)
+    assert ranges(first) == ranges(second)
 
 
 @given(
@@ -102,9 +104,9 @@ def test_a_huge_embedding_is_no_larger_than_a_block_of_layers_and_spreads_evenly
 
 def test_default_blocks_shrink_to_the_device_and_grow_for_a_short_run():
     model = llama_8b()
-    assert max(block.size for block in plan(model, room=250_000_000)) <= 250_000_000
+    assert max(block.size for block in plan(model, capacity=250_000_000)) <= 250_000_000
     assert len(plan(model, total_steps=40)) <= 10
-    assert max(block.size for block in plan(model, total_steps=40, room=250_000_000)) <= 250_000_000
+    assert max(block.size for block in plan(model, total_steps=40, capacity=250_000_000)) <= 250_000_000
 
 
 def test_users_list_their_own_blocks_by_any_name_of_a_tied_weight():

@@ -13,13 +13,13 @@ from deca_ds.config import ClosingCompression, GraphName
 from deca_ds.gossip.codec import CODECS
 from deca_ds.gossip.mixer import Mixer
 from deca_ds.sharding.base import Layout
-from deca_ds.sharding.lanes import Lane
+from deca_ds.sharding.common_ranges import CommonRange
 from deca_ds.transport.base import Stamp
 from deca_ds.world import local_worlds
 
 SIZE, STILL = 700, 40
 WHOLE = Layout("elements", 1)
-LANES = [Lane({WHOLE: 0}, slice(0, 301)), Lane({WHOLE: 0}, slice(301, SIZE))]
+RANGES = [CommonRange({WHOLE: 0}, slice(0, 301)), CommonRange({WHOLE: 0}, slice(301, SIZE))]
 STAMP = Stamp(0, 0, 0, 0)
 every_graph = pytest.mark.parametrize("graph", get_args(GraphName))
 shares = st.lists(st.sampled_from([1.0, 1.0, 3.0, 10.0]), min_size=2, max_size=7)
@@ -54,7 +54,7 @@ def gossips(codec, count):
     def job(mixer, x, start):
         pull, coding = torch.empty(SIZE), codec and (codec, start, torch.zeros(SIZE))
         for turn in range(count):
-            mixer.gossip(x, pull, LANES, STAMP, turn, coding)
+            mixer.gossip(x, pull, RANGES, STAMP, turn, coding)
             x += pull
 
     return job
@@ -87,7 +87,7 @@ def test_plain_gossip_multiplies_by_the_mixing_matrix(graph):
 def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares, compression):
     codec = CODECS[compression]
     before, after = on_clients(
-        graph, shares, lambda mixer, x, start: mixer.average(x, LANES, STAMP, codec and (codec, start))
+        graph, shares, lambda mixer, x, start: mixer.average(x, RANGES, STAMP, codec and (codec, start))
     )
     assert (after == after[0]).all()
     assert (after[0] - mean(before, shares)).abs().max() < {"none": 1e-6, "int8": 5e-4, "int4": 8e-3}[
@@ -103,9 +103,9 @@ def test_values_that_are_not_finite_are_left_out_of_gossip_and_of_the_average(co
     def job(mixer, x, start):
         x[5] = torch.inf if mixer.client == sick else x[5]
         pull, coding = torch.empty(SIZE), codec and (codec, start, torch.zeros(SIZE))
-        spoilt[mixer.client] = mixer.gossip(x, pull, LANES, STAMP, 0, coding).item()
+        spoilt[mixer.client] = mixer.gossip(x, pull, RANGES, STAMP, 0, coding).item()
         assert pull.isfinite().all()
-        mixer.average(x, LANES, STAMP, codec and (codec, start))
+        mixer.average(x, RANGES, STAMP, codec and (codec, start))
 
     before, after = on_clients("complete", [1.0] * 3, job)
     healthy = [client for client in range(3) if client != sick]
@@ -119,7 +119,7 @@ def test_error_feedback_makes_the_pull_right_on_average():
             pull, total = torch.empty(SIZE), torch.zeros(SIZE)
             coding = codec and (codec, start, torch.zeros(SIZE))
             for _ in range(40):
-                mixer.gossip(x, pull, LANES, STAMP, 0, coding)
+                mixer.gossip(x, pull, RANGES, STAMP, 0, coding)
                 total += pull / 40
             x += total
 

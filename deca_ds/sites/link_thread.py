@@ -17,7 +17,7 @@ from deca_ds.transport.base import Peer
 log = logging.getLogger("deca_ds")
 
 
-class Switchboard:
+class LinkThread:
     def __init__(self, links: Links, ranks: list[str], deadline: float, timeout: float) -> None:
         """`ranks` are the public keys of this site's ranks."""
         self.deadline, self.timeout = deadline, timeout

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 
-class Watch:
+class ModelStatus:
     """One per model. Parameters go by their names in `model.named_parameters()`, tied ones by their first."""
 
     def __init__(self, trainable: frozenset[str] | None = None) -> None:
@@ -30,9 +30,9 @@ class Watch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model belongs to no optimizer, but must not pass for one that the user froze.
-        return Watch, (self.trainable,)
+        return ModelStatus, (self.trainable,)
 
 
-def watch(model: nn.Module) -> Watch:
-    found: Watch = vars(model).setdefault("_deca_watch", Watch())
+def status_of(model: nn.Module) -> ModelStatus:
+    found: ModelStatus = vars(model).setdefault("_deca_status", ModelStatus())
     return found

@@ -1,7 +1,7 @@
 """Arranges a rank's share of a block so that what goes to one rank of a neighbour is contiguous.
 
-Clients may shard differently. A lane is a set of elements that, in every client, one rank holds whole.
-When all clients shard alike, each rank has a single lane.
+Clients may shard differently. A common range is a set of elements that, in every client, one rank holds whole.
+When all clients shard alike, each rank has a single one.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ class Segment(NamedTuple):
     place: slice
 
 
-class Lane(NamedTuple):
+class CommonRange(NamedTuple):
     holders: dict[Layout, int]  # the rank that holds it under each layout
     place: slice
 
@@ -33,22 +33,22 @@ class Lane(NamedTuple):
 
 def arrange(
     pieces: Sequence[Piece], layouts: Iterable[Layout], mine: Layout, rank: int
-) -> tuple[list[Segment], list[Lane]]:
-    """This rank's segments and lanes, in an order that all ranks share."""
+) -> tuple[list[Segment], list[CommonRange]]:
+    """This rank's segments and ranges, in an order that all ranks share."""
     kinds = sorted(set(layouts))
     found = defaultdict(list)
     for piece in pieces:
         for holders, low, high in _cut(piece, kinds):
             if holders[kinds.index(mine)] == rank:
                 found[holders].append((piece, low, high))
-    segments, lanes, filled = [], [], 0
+    segments, ranges, filled = [], [], 0
     for holders in sorted(found):
         start = filled
         for piece, low, high in found[holders]:
             segments.append(Segment(piece, low, high, slice(filled, filled + high - low)))
             filled += high - low
-        lanes.append(Lane(dict(zip(kinds, holders, strict=True)), slice(start, filled)))
-    return segments, lanes
+        ranges.append(CommonRange(dict(zip(kinds, holders, strict=True)), slice(start, filled)))
+    return segments, ranges
 
 
 def _cut(piece: Piece, layouts: list[Layout]) -> Iterator[tuple[tuple[int, ...], int, int]]:

@@ -12,12 +12,12 @@ STATE_BYTES, CODING_BYTES = 16, 6
 BLOCK_SHARE = 0.6
 
 
-def block_room(shards: Shards, state_device: torch.device, config: DecaConfig, clients: int) -> int:
+def block_capacity(shards: Shards, state_device: torch.device, config: DecaConfig, clients: int) -> int:
     """In elements. It depends on the device's total memory, not on its load, so a rerun plans the same."""
     ranks = shards.layout.ranks
     weights = shards.weight_bytes() if state_device == shards.device else 0
     itemsize = max(parameter.itemsize for parameter in shards.parameters.values())
-    return room_beside(weights, device_memory(state_device, ranks), ranks, itemsize, config, clients)
+    return capacity_beside(weights, device_memory(state_device, ranks), ranks, itemsize, config, clients)
 
 
 def device_memory(device: torch.device, ranks: int) -> int:
@@ -27,7 +27,7 @@ def device_memory(device: torch.device, ranks: int) -> int:
     return psutil.virtual_memory().total // ranks
 
 
-def room_beside(
+def capacity_beside(
     weights: int, memory: int, ranks: int, itemsize: int, config: DecaConfig, clients: int
 ) -> int:
     """Each rank holds its share of the state, and a whole gradient in the weights' dtype."""

@@ -4,7 +4,7 @@ import random
 
 import networkx as nx
 
-from deca_ds.sites import council, views
+from deca_ds.sites import paxos, views
 from deca_ds.sites.wire import Report, Standing, View, Vote
 
 
@@ -31,7 +31,7 @@ def views_decided(chance):
             own = View(epoch=votes[me].view.epoch + 1, step=clock, voters=lives)
             if chance.random() < 0.05:
                 leaders = chance.sample(range(sites), chance.randint(1, 2))
-            vote = council.advance(me, votes, sites, lead=me in leaders, propose=lambda own=own: own)
+            vote = paxos.advance(me, votes, sites, lead=me in leaders, propose=lambda own=own: own)
             known[me][me] = clock, vote
             # A view that every site has forgotten binds nobody.
             held = {vote.view.epoch for site in known for _, vote in site.values()}

@@ -11,7 +11,7 @@ FINAL = 2**63 - 1
 _KINDS = 3
 
 
-class Board:
+class Notes:
     def __init__(self, me: str, neighbours: Iterable[str], send: Callable[[str, Note | Have], None]) -> None:
         self._me, self._send = me, send
         self._notes: dict[str, Note] = {}
