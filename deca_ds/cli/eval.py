@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from deca_ds.training.afterwards import score
     from deca_ds.training.output import to_json
+    from deca_ds.training.scoring import score
 
     print(to_json(score(args.model, args.data, given(args, DataConfig))))

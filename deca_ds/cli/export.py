@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from deca_ds.training.afterwards import export_checkpoint
+    from deca_ds.training.checkpoint_export import export_checkpoint
 
     step = export_checkpoint(args.folder, args.output, args.step)
     print(f"Saved the clients' average at step {step} to {args.output}")
