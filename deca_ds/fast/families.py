@@ -1,10 +1,11 @@
 """Which models the fast step reproduces exactly, and where their parts are."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 
 from deca_ds.fast import forward_override, layers
 
@@ -30,6 +31,21 @@ FAMILIES = {
     "GPT2LMHeadModel": Family(layers.gpt2, "h", "ln_f", "wpe", "drop"),
     "GPTNeoXForCausalLM": Family(layers.neox, norm="final_layer_norm", embedding_dropout="emb_dropout"),
 }
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: Where hooks come from that gather weights, steer autograd or count, and so care for no shape and change no value.
+_HARMLESS = (
+    "deca_ds.",
+    "deepspeed.",
+    "peft.mixed_model",
+    "peft.peft_model",
+    "peft.utils.other",
+    "torch.distributed.",
+    "torch.utils.module_tracker",
+    "transformers.modeling_utils",
+    "transformers.utils.output_capturing",
+    "trl.models.activation_offloading",
+)
 
 
 def family_of(model: nn.Module) -> Family | None:
@@ -60,6 +76,20 @@ def obstacle(model: Any) -> str | None:
     for module in containers(model, family):
         if not _is_stock(module) or forward_override.is_foreign(module):
             return f"{type(module).__name__} does not run transformers' own code"
+    return None
+
+
+def foreign_hook(model: Any, modules: Sequence[nn.Module]) -> str | None:
+    """A user's hook inside the model. The fast step would hand it flat rows, shared between examples or cached."""
+    if forward_override.is_foreign(model.get_input_embeddings()):
+        return "a replaced forward of the embedding"
+    tables = [getattr(all_modules, f"_global{kind}") for kind in _HOOKS]
+    tables += [
+        table for module in modules if module is not model for kind in _HOOKS if (table := vars(module)[kind])
+    ]
+    for hook in (getattr(hook, "func", hook) for table in tables for hook in table.values()):
+        if not str(getattr(hook, "__module__", "")).startswith(_HARMLESS):
+            return f"the module hook {getattr(hook, '__name__', type(hook).__name__)}"
     return None
 
 

@@ -20,11 +20,12 @@ from deca_ds.fast.allocator import keep_few_kernels, keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
 from deca_ds.fast.decoder import Pass
-from deca_ds.fast.families import containers, family_of, obstacle
+from deca_ds.fast.families import containers, family_of, foreign_hook, obstacle
 from deca_ds.fast.layers import lean_form
 from deca_ds.fast.plain import PACKING_HINTS, plain_step
 from deca_ds.fast.stages import Stages
 from deca_ds.fast.stream import upload
+from deca_ds.fast.vocabulary import check_token_ids
 from deca_ds.model_status import status_of
 
 logger = logging.getLogger("deca_ds")
@@ -112,6 +113,8 @@ class FastStep:
         self._listen()
         inputs = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
         ids, labels, mask, positions = (inputs.get(name) for name in _BATCH)
+        if isinstance(ids, Tensor) and labels is not None:
+            check_token_ids(self.model, ids)
         # Without positions, a model that takes the plain step has no flat batch to unpack.
         concerned = self.is_fast or per_example or positions is not None
         tokenwise = all(
@@ -173,6 +176,8 @@ class FastStep:
         reasons = [f"'{name}'" for name in given if name not in _UNDERSTOOD]
         if not batch.separable:
             reasons.append("labels that are predicted from padding, or a mask with holes")
+        if hook := foreign_hook(self.model, self._modules):
+            reasons.append(f"{hook}, which may need whole batches or add noise")
         for reason in set(reasons) - self._told:
             self._told.add(reason)
             logger.warning("Taking the plain step, not the fast one, for calls with %s.", reason)

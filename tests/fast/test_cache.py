@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from deca_ds import fast_step
 from deca_ds.model_status import status_of
-from tests.fast.models import assert_same, blocks, build, draw, flat, outcome, stock_loss, train_only
+from tests.fast.models import assert_same, blocks, build, draw, flat, outcome, spy, stock_loss, train_only
 
 EXAMPLES = draw((9, 4, 14, 7, 11, 6))
 
@@ -30,7 +30,7 @@ def write(model, names):
 def check(model, examples=EXAMPLES):
     """Compare with the stock forward, and return the rows that the first layer computed."""
     rows = []
-    hook = model.model.layers[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    hook = model.model.layers[0].register_forward_pre_hook(spy(lambda _, args: rows.append(len(args[0]))))
     actual = outcome(model, model(**flat(examples)).loss)
     hook.remove()
     assert_same(actual, outcome(model, stock_loss(model, examples)))

@@ -19,6 +19,7 @@ from tests.fast.models import (
     flat,
     outcome,
     padded,
+    spy,
     stock_loss,
     stock_losses,
     train_only,
@@ -102,7 +103,7 @@ def test_backward_stops_at_the_active_block(checkpointing):
         model.activation_checkpointing_enable({"use_reentrant": True})
     seen = []
     for layer in model.model.layers:
-        layer.register_forward_hook(lambda _, args, output: seen.append(output.requires_grad))
+        layer.register_forward_hook(spy(lambda _, args, output: seen.append(output.requires_grad)))
     for each in (model, stock):
         train_only(each, blocks(each)[2])
     assert_same(outcome(model, model(**flat(draw())).loss), outcome(stock, stock_loss(stock, draw())))

@@ -10,7 +10,7 @@ from deca_ds.integrations.startup import prepare_deepspeed
 from deca_ds.model_status import status_of
 from deca_ds.sharding import gathering
 from deca_ds.world import join
-from tests.fast.models import build, draw, flat, padded
+from tests.fast.models import build, draw, flat, padded, spy
 from tests.ranks import run_ranks
 
 # A wide epsilon keeps Adam from magnifying round-off where the gradient is next to zero.
@@ -125,7 +125,7 @@ def test_the_frozen_prefix_runs_while_gossip_is_in_flight():
         events = []
         status_of(model).listeners.append(lambda _: events.append("stored"))
         for index, layer in enumerate(model.model.layers):
-            layer.register_forward_hook(lambda *_, index=index: events.append(index))
+            layer.register_forward_hook(spy(lambda *_, index=index: events.append(index)))
         for step in range(2):
             model(**flat(examples_for(world, step))).loss.backward()
             optimizer.step()

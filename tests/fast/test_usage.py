@@ -9,8 +9,9 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers.integrations.neftune import activate_neftune
 
-from deca_ds import DecaError, fast_step
+from deca_ds import DECA, DecaError, fast_step
 from tests.fast.models import assert_same, blocks, build, draw, flat, outcome, padded, stock_loss, train_only
 
 
@@ -74,6 +75,54 @@ def test_replaced_forward_methods_are_never_bypassed(model):
         module.forward = lambda x, module=module: 3 * type(module).forward(module, x)
         assert_same(model(**flat(draw())).loss, stock_loss(model, draw()))
         assert fast_step(model).is_fast == fast
+
+
+def noisy(x):
+    return x + torch.randn(x.shape[0], x.shape[1], 1)
+
+
+HOOKS = {
+    "neftune": lambda model: activate_neftune(model, 5.0),
+    "before": lambda model: model.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: noisy(x[0])),
+    "head": lambda model: model.lm_head.register_forward_hook(lambda _, x, logits: logits.softmax(2)),
+    "backward": lambda model: model.model.norm.register_full_backward_pre_hook(lambda _, g: (noisy(g[0]),)),
+    "global": lambda model: torch.nn.modules.module.register_module_forward_hook(
+        lambda module, x, y: noisy(y) if module is model.model.embed_tokens else None
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_users_hook_gets_the_plain_step_for_as_long_as_it_is_there(model, kind, caplog):
+    def run(model):
+        DECA(model, model.model.layers[2].parameters())
+        model(**batch)  # fills the prefix cache
+        with HOOKS[kind](model):
+            torch.manual_seed(0)
+            return [outcome(model, model(**batch).loss) for _ in range(2)]
+
+    batch = padded(draw())
+    assert_same(run(model), run(build()))
+    assert caplog.text.count("for calls with the module hook") == 1
+    assert model(**batch).logits is None
+
+
+def test_the_hooks_of_transformers_itself_leave_the_step_fast(model):
+    model.enable_input_require_grads()
+    model(draw()[0][0][None], output_hidden_states=True, output_attentions=True)
+    assert model.model.embed_tokens._forward_hooks and model.model.layers[0]._forward_hooks
+    assert model(**flat(draw())).logits is None
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_token_beyond_the_embedding_is_refused_even_as_padding(name):
+    model, batch = build(name), padded(draw())
+    fast_step(model)
+    batch["input_ids"][batch["attention_mask"] == 0] = 61
+    with pytest.raises(DecaError, match=r"token id 61 is outside the model's 61 .*resize_token_embeddings"):
+        model(**batch)
+    model.resize_token_embeddings(62, mean_resizing=False)
+    assert model(**batch).loss.isfinite()
 
 
 def test_copies_train_side_by_side_on_threads(model):
