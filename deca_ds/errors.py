@@ -4,6 +4,9 @@
 class DecaError(Exception):
     """The command line prints these as one message, with no traceback."""
 
+    #: Whether a `gather` raised it, so that every rank has it already.
+    shared = False
+
 
 class ConfigError(DecaError, ValueError):
     """A setting is unknown, out of range, or cannot be honoured."""

@@ -47,9 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = import_module(f"deca_ds.cli.{args.command}").run(args) or 0
     except DecaError as error:
         # Most errors strike every rank, and a launcher ends the others once a host's first rank has exited.
-        # So the others wait, and only an error of their own survives to be printed.
+        # So the others wait, and only an error of their own survives to be printed. A slow exit outlasts the wait.
         time.sleep(_GRACE_SECONDS if place.local_rank else 0)
-        print(f"deca-ds: error: {error}", file=sys.stderr, flush=True)
+        if not (place.local_rank and error.shared):
+            print(f"deca-ds: error: {error}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         code = 130
     except SystemExit as request:  # from --help, or from a user's script

@@ -84,6 +84,7 @@ def _devices() -> Iterator[Finding]:
             free, total = torch.cuda.mem_get_info()
             room = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
             yield Finding("ok", f"GPU {index}", f"{torch.cuda.get_device_name()}, {room}, {bfloat16(device)}")
+    yield Finding("ok", "torch build", torch.__version__)  # only this names the CUDA that it was built for
     if not count_gpus():
         cause = (
             "DS_ACCELERATOR is cpu"

@@ -51,7 +51,8 @@ def train_steps(
         saver.save(asdict(progress), engine.fast.cache.state_dict())
         if stop:
             saver.close()
-            raise DecaError(f"interrupted, and saved at step {optimizer.steps}. Add --resume to continue")
+            with world.together():  # so that one rank says it
+                raise DecaError(f"interrupted, and saved at step {optimizer.steps}. Add --resume to continue")
 
     def while_waiting(need: Need) -> None:
         interrupts.listening = True

@@ -74,11 +74,6 @@ def is_fault(value: Any) -> bool:
     return isinstance(value, dict) and _FAULT in value
 
 
-def is_shared(error: DecaError) -> bool:
-    """Whether a `gather` raised `error`, so that every rank has it already."""
-    return _FAULT in vars(error)
-
-
 def decode(texts: Mapping[Peer, str | bytes]) -> dict[Peer, Any]:
     """The result of a `gather` from each rank's JSON."""
     values = {peer: json.loads(texts[peer]) for peer in sorted(texts)}
@@ -91,7 +86,7 @@ def decode(texts: Mapping[Peer, str | bytes]) -> dict[Peer, Any]:
         message = f"rank {peer.shard}: {message}" if alone else f"client {peer.client}: {message}"
     known = getattr(errors, kind, None)
     error = (known if isinstance(known, type) and issubclass(known, DecaError) else DecaError)(message)
-    vars(error)[_FAULT] = True
+    error.shared = True
     raise error
 
 

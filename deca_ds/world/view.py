@@ -44,7 +44,7 @@ class World:
             yield
         except DecaError as error:
             # After a broken link there may be nobody to tell; the others learn of it when this rank leaves.
-            if isinstance(error, LinkError) or messages.is_shared(error):
+            if isinstance(error, LinkError) or error.shared:
                 raise
             try:
                 self.gather(messages.fault(error))

@@ -126,7 +126,7 @@ def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch, name):
         ("a.jsonl", [{"messages": chat("hello")}], "line 1: .*no assistant reply"),
         ("a.jsonl", [{"messages": [{"role": "robot", "content": "a"}]}], "line 1: .*role 'robot'"),
         ("a.json", '[{"text": "a"},\n 3]', "record 2: expected an object"),
-        ("a.json", '[{"text": "a"},\n]', "line 2.*not valid JSON"),
+        ("a.json", '[{"text": "a"},\n]', "line 1, column 15: not valid JSON.*trailing comma"),
         ("a.parquet", "not parquet", "cannot read"),
         ("a.xlsx", "a", "unknown format"),
     ],

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from deca_ds.launcher import is_loopback
-from tests.ranks import free_port
+from tests.ranks import free_port, run_ranks
+from tests.training import runs
 from tests.training.runs import distance, flags, metrics, train
 
 
@@ -82,6 +83,12 @@ def test_ranks_that_the_clients_do_not_divide_give_one_message(inputs, tmp_path)
     with typed(tmp_path, [*deepspeed(3), *flags(**inputs, output=tmp_path / "out")]) as command:
         code, text = command.finish()
     assert code != 0 and text.count("cannot be divided evenly") == 1 and "Traceback" not in text, text
+
+
+def test_an_error_of_all_ranks_is_printed_once_however_slowly_the_first_exits(inputs, tmp_path):
+    words = flags(**inputs | {"model": tmp_path}, output=tmp_path / "out")
+    first, second = run_ranks(2, runs.command, words)
+    assert first.code == second.code == 1 and "cannot load the model" in first.text and not second.text
 
 
 @pytest.mark.parametrize(
