@@ -29,7 +29,7 @@ class Topology:
         self.max_degree: int = max(degree for _, degree in graph.degree)
         self._graph = graph
         self._weight = weight
-        self._parents: dict[int, int] = dict(nx.bfs_predecessors(graph, _middle(graph)))
+        self._parents = {child: parent for parent, child in nx.bfs_edges(graph, _middle(graph))}
 
     def neighbours(self, client: int) -> list[int]:
         """Every client that `client` ever sends to or receives from."""

@@ -3,7 +3,6 @@
 import copy
 import logging
 import os
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -87,8 +86,6 @@ def _prepare(config: TrainConfig, leader: bool, sharers: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads_for(sharers))
     _skip_gpu_search()
-    # About names that DeepSpeed uses, and whose successors the oldest supported torch lacks.
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     transformers_logging.disable_progress_bar()
     if leader:
         for notice in config.notices:
