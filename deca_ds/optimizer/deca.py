@@ -328,9 +328,8 @@ class DECA(torch.optim.Optimizer):
 
     def finish(self) -> None:
         """End training: leave the clients' average in the model, and unfreeze what the optimizer froze."""
-        apart = self._apart()
-        self._weights.average(apart, self.steps)
-        self.shards.agreed({name for index in apart for name in self.blocks[index].names})
+        self._weights.average(self._apart(), self.steps)
+        self.shards.agreed(self.shards.parameters)
         self.release()
 
     def release(self) -> None:

@@ -16,7 +16,17 @@ def alias(model: nn.Module) -> nn.Module:
     twins = {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
     twin = copy.deepcopy(model, twins)
     setattr(twin, COMMON, {name: parameter.data for name, parameter in model.named_parameters()})
+    for module in twin.modules():
+        module.register_load_state_dict_pre_hook(_unshare)
     return twin
+
+
+def _unshare(module: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """`load_state_dict` writes in place, which would change the other clients' weights too."""
+    for name, parameter in module.named_parameters(recurse=False):
+        loaded = state_dict.get(prefix + name)
+        if loaded is not None and not parameter.equal(loaded.to(parameter)):
+            parameter.data = parameter.data.clone()
 
 
 class Aliased(Replicated):
