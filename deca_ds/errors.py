@@ -26,3 +26,7 @@ class LinkError(DecaError):
 
 class CheckpointError(DecaError):
     """A checkpoint cannot be written, or does not fit this run."""
+
+
+class DivergedError(DecaError):
+    """Training has ruined the model."""

@@ -1,14 +1,20 @@
-"""Writes that a crash leaves either whole or absent."""
+"""Writes that a crash leaves either whole or absent, and that replace no file by accident."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from deca_ds.errors import CheckpointError
+from deca_ds.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger("deca_ds")
+
+_DRAFT = ".deca-ds-draft"
 
 
 @contextmanager
@@ -31,8 +37,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def require_writable(folder: Path) -> None:
+    """It need not exist yet. A link that leads nowhere may stand for a disk that is not mounted."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        link = f", a link to {nearest.readlink()}," if nearest.is_symlink() else ""
+        raise ConfigError(f"cannot write to {folder}: {nearest}{link} is not a folder that you may write to")
+
+
+def draft_of(path: Path) -> Path:
+    """On the disk of `path`, even if that is a folder which links to another."""
+    return path / _DRAFT if path.is_dir() else path.with_name(f".{path.name}{_DRAFT}")
+
+
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
     with writing(path):
         draft.write_text(text, encoding="utf-8")
         sync(draft)
@@ -40,22 +59,32 @@ def write_text(path: Path, text: str) -> None:
         sync(path.parent)
 
 
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a draft folder, which takes the place of `path` once it is complete."""
-    draft, former = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "former"))
-    with writing(path):
-        for leftover in (draft, former):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-            for written in (*draft.rglob("*"), draft):
-                sync(written)
-            if os.path.lexists(path):
-                path.rename(former)
-            draft.rename(path)
-            sync(path.parent)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(former, ignore_errors=True)
+def move(source: Path, target: Path) -> None:
+    """A folder joins the one that is there. A file that is in the way is set aside."""
+    if source.is_dir() and target.is_dir():
+        for child in list(source.iterdir()):
+            move(child, target / child.name)
+        remove_if_empty(source)
+        return
+    if os.path.lexists(target):
+        set_aside(target)
+    shutil.move(source, target)
+
+
+def set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in count(1))
+    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    logger.warning(f"{path} is not as a run wrote it, so it is kept, as {kept.name}.")
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def head(path: Path, size: int = 2**16) -> bytes:
+    """The start of a file; nothing if there is no such file to read."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return b""
+    with path.open("rb") as file:
+        return file.read(size)

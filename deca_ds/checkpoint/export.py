@@ -5,14 +5,23 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from deca_ds.checkpoint import disk
+from deca_ds.checkpoint import model_folder
+from deca_ds.checkpoint.base_model import BaseModelFiles
+from deca_ds.checkpoint.model_card import ModelCard
 from deca_ds.sharding.base import Shards
 
 
-def export(shards: Shards, tokenizer: PreTrainedTokenizerBase, prompt: dict[str, Any], path: Path) -> None:
-    """Collective within a client, whose first rank writes. A device holds one whole tensor at a time.
+def export(
+    shards: Shards,
+    base: BaseModelFiles | None,
+    tokenizer: PreTrainedTokenizerBase,
+    card: ModelCard,
+    path: Path,
+    unrecorded: bool = False,
+) -> None:
+    """Collective within a client, whose first rank has the `base` and writes.
 
-    `prompt` is the training examples' description.
+    A device holds one whole tensor at a time.
     """
     model: PreTrainedModel = shards.model
     state = {}
@@ -21,13 +30,14 @@ def export(shards: Shards, tokenizer: PreTrainedTokenizerBase, prompt: dict[str,
         if shards.rank == 0:
             state[name] = tensor.detach().cpu()
     persistent = model.state_dict().keys()
-    if shards.rank:
+    if base is None:
         return
     state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
-    tokenizer.chat_template = tokenizer.chat_template or prompt.get("chat_template")
-    with disk.new_folder(path) as draft:
-        _save_model(model, state, prompt["stop_token_id"], draft)
+    tokenizer.chat_template = tokenizer.chat_template or card.prompt.get("chat_template")
+    with model_folder.replacing(path, card, unrecorded) as draft:
+        _save_model(model, base.whole(state), card.prompt["stop_token_id"], draft)
         tokenizer.save_pretrained(draft)
+        base.complete(draft)
 
 
 def _save_model(model: PreTrainedModel, state: dict[str, Any], stop: int | None, folder: Path) -> None:
@@ -41,7 +51,7 @@ def _save_model(model: PreTrainedModel, state: dict[str, Any], stop: int | None,
     # temperature without sampling. That must not cost a run its result.
     model.generation_config = type(generation)()
     try:
-        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB", save_original_format=False)
     finally:
         model.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from deca_ds.checkpoint import disk
 from deca_ds.checkpoint.manifest import CACHE, OPTIMIZER, Manifest, checksum, folder_name, folders, part_path
+from deca_ds.checkpoint.pruning import remove_checkpoint
 from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
 
@@ -86,7 +87,7 @@ class Saver:
             self._last = writing.result()
         self._complete.append(self._last[0])
         for folder in self._leftovers + self._complete[:-KEPT]:
-            self._writer.submit(shutil.rmtree, folder, ignore_errors=True)
+            self._writer.submit(remove_checkpoint, folder)
         self._leftovers, self._complete = [], self._complete[-KEPT:]
 
     def close(self) -> None:

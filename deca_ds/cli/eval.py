@@ -1,19 +1,23 @@
 """`deca-ds eval`: the scores that `train` reports, for any model and file, as one line of JSON."""
 
+__lazy_modules__ = ["deca_ds.training.output", "deca_ds.training.scoring"]
+
 from argparse import ArgumentParser, Namespace
 
 from deca_ds.cli.flags import add_settings, given
 from deca_ds.data.config import DataConfig
+from deca_ds.training.output import to_json
+from deca_ds.training.scoring import score
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="NAME_OR_DIR", help="It must fit one device.")
     parser.add_argument("--data", required=True, metavar="FILE", help="The examples to score.")
-    add_settings(parser, DataConfig, "data (for RUN/model, that run's settings are the defaults)")
+    add_settings(
+        parser, DataConfig, "data (for a model that a run saved, that run's settings are the defaults)"
+    )
 
 
 def run(args: Namespace) -> None:
-    from deca_ds.training.output import to_json
-    from deca_ds.training.scoring import score
 
     print(to_json(score(args.model, args.data, given(args, DataConfig))))

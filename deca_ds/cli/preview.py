@@ -42,7 +42,7 @@ def run(args: Namespace) -> None:
 
     model = Pretrained.open(args.model)
     for source in sources:
-        examples = source.encode(model.tokenizer, labels, model.context)
+        examples = model.encode(source, labels)
         _show(*_summary(source, examples))
         shown = (examples.select(examples.truncated) if args.truncated else examples).select(
             slice(args.count)

@@ -1,7 +1,11 @@
 """`deca-ds report`: one self-contained HTML page about one or several runs."""
 
+__lazy_modules__ = ["deca_ds.report.page"]
+
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+
+from deca_ds.report.page import write_report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,8 +24,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from deca_ds.report.page import write_report
-
     path = args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / "report.html"
     write_report(args.runs, path, args.overwrite)
     print(path)

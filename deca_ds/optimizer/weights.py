@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from deca_ds.errors import DecaError
+from deca_ds.errors import DivergedError
 from deca_ds.gossip.network import Network
 from deca_ds.model_status import status_of
 from deca_ds.sharding.state import BlockState, FlatBlock
@@ -44,7 +44,7 @@ class Weights:
         scratch = state.gradient.copy_(state.master)
         mean = self._network.average(scratch, state.flat.ranges, index, step, state.start)
         if not mean.sum().isfinite():
-            raise DecaError(
+            raise DivergedError(
                 f"the clients' weights of {state.flat.block.name} are no longer finite; lower the learning rate"
             )
         return mean

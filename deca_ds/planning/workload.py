@@ -43,9 +43,7 @@ class RealData:
         sources = {file: Source.open(file, config.data) for file in (*run.data, *(run.eval_data or ()))}
         labels = all_labels(source.labels for source in sources.values())
         model = Pretrained.open(run.model, needs_weights=False)
-        whole = {
-            file: source.encode(model.tokenizer, labels, model.context) for file, source in sources.items()
-        }
+        whole = {file: model.encode(source, labels) for file, source in sources.items()}
         training, evaluation = ([whole[file] for file in files or ()] for files in (run.data, run.eval_data))
         if not evaluation:
             training, evaluation = map(

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from deca_ds.errors import ConfigError
 from deca_ds.report import charts, tables
 from deca_ds.report.runs import Run
+from deca_ds.training.run_folder import RunFolder
 
 
 def write_report(folders: Sequence[Path], path: Path, overwrite: bool) -> None:
@@ -26,6 +27,8 @@ def write_report(folders: Sequence[Path], path: Path, overwrite: bool) -> None:
         )
     common = os.path.commonpath([whole.parent for whole in wholes])
     runs = [Run.read(whole, bytes(whole.relative_to(common)).decode(errors="replace")) for whole in wholes]
+    for folder in folders:
+        RunFolder(folder).mention_successor()
     page = _render(runs, mark)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -61,6 +61,7 @@ class Settings(BaseModel):
     clients: Count
     topology: GraphName | OwnGraph
     seed: Whole
+    written_in: str = Field("", exclude=True)
 
 
 @dataclass(frozen=True, eq=False)

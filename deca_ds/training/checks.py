@@ -10,21 +10,31 @@ from deca_ds.sites.config import read_site
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.output import Output
 
+_ELSEWHERE = "If {} names it, start where that run was started, or give today's path with {}"
+
 
 def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
     """Looks only at the files of `clients`."""
     run = config.run
-    Output(run).check()
+    Output(run).check(config.file)
     if run.site:
         read_site(run.site)
     build_topology(run.topology, run.clients, run.seed)
     files = [of_client(paths, client) for client in clients for paths in (run.data, run.eval_data) if paths]
     for file in dict.fromkeys(files):
-        shape = check(file, config.data)
+        try:
+            shape = check(file, config.data)
+        except DataError as error:
+            if config.file and str(error).endswith("does not exist"):
+                raise DataError(
+                    f"{error}. {_ELSEWHERE.format(config.file, '--data or --eval-data')}"
+                ) from None
+            raise
         if run.dirichlet and shape.kind != "labelled":
             raise DataError(
                 f"--dirichlet skews labels, and {file} has none; drop it, or give a file per client"
             )
     # Anything else may be a name on the Hub.
     if not Path(run.model).is_dir() and (run.model[0] in "./~" or run.model.count("/") > 1):
-        raise ConfigError(f"there is no model folder {run.model}")
+        remedy = f". {_ELSEWHERE.format(config.file, '--model')}" if config.file else ""
+        raise ConfigError(f"there is no model folder {run.model}{remedy}")

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from transformers import PreTrainedTokenizerBase
-
 from deca_ds.data.examples import Examples
 from deca_ds.data.labels import all_labels
 from deca_ds.data.partition import hold_out, split
 from deca_ds.data.source import Source
 from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.training.pretrained import Pretrained
 from deca_ds.world import World
 from deca_ds.world.agreement import require_same
 
@@ -28,9 +27,7 @@ class ClientData:
     label_counts: list[dict[str, int]] | None
 
 
-def load_data(
-    config: TrainConfig, tokenizer: PreTrainedTokenizerBase, context: int | None, world: World
-) -> ClientData:
+def load_data(config: TrainConfig, pretrained: Pretrained, world: World) -> ClientData:
     """Collective across all clients, which learn each other's label names and numbers of examples."""
     run = config.run
     with world.together():
@@ -39,7 +36,7 @@ def load_data(
         own_labels = all_labels(source.labels for source in sources)
     with world.together():
         labels = all_labels(world.survey("their labels", own_labels))
-        parts = [source.encode(tokenizer, labels, context) for source in sources]
+        parts = [pretrained.encode(source, labels) for source in sources]
         training, evaluation = parts if run.eval_data else hold_out(parts[0], run.seed)
 
     common_training, common_evaluation = (

@@ -173,6 +173,8 @@ class TrainConfig:
     deepspeed: dict[str, Any]
     #: Where one source of settings overrode another.
     notices: tuple[str, ...] = ()
+    #: The file of `--config`.
+    file: Path | None = None
 
     def flat(self) -> dict[str, Any]:
         """Every setting that shapes the result, as `--config` reads them."""

@@ -1,17 +1,20 @@
 """One rank's run, from its data to its results."""
 
 import logging
+import math
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from deca_ds.checkpoint.base_model import BaseModelFiles
 from deca_ds.checkpoint.export import export
 from deca_ds.checkpoint.resuming import fingerprint, newest_common
 from deca_ds.checkpoint.saving import Saver
@@ -21,13 +24,15 @@ from deca_ds.fast import fast_step, int8
 from deca_ds.training import defaults, display
 from deca_ds.training.client_data import load_data
 from deca_ds.training.config import TrainConfig
+from deca_ds.training.divergence import Divergence, has_sound_weights
 from deca_ds.training.engines import Engine
 from deca_ds.training.evaluation import Scores, evaluate
 from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.journal import Journal, Totals
 from deca_ds.training.loop import Progress, train_steps
-from deca_ds.training.output import Output, checkpoints_of
+from deca_ds.training.output import Output
 from deca_ds.training.pretrained import Pretrained
+from deca_ds.training.stored_settings import card_of, to_store
 from deca_ds.world import World
 from deca_ds.world.agreement import digest, require_same
 
@@ -55,7 +60,7 @@ class Job:
         remedy = "Give every host the same"
         require_same(world, "their checkpoints", run.model_dump(include={"save_every", "resume"}), remedy)
         require_same(world, "their runs", run.model_dump(include=_COMMON), remedy, sites=True)
-        self.data = load_data(config, self.tokenizer, pretrained.context, world)
+        self.data = load_data(config, pretrained, world)
         self.batches = Batches(
             self.data.training,
             run.batch_size,
@@ -69,41 +74,51 @@ class Job:
         self.optimizer.check_weights()
         #: Seconds of this launch outside the training loop.
         self._phases = {"start-up": time.time() - psutil.Process().create_time()}
-        self.output, self._checkpoints = Output(run), checkpoints_of(run.output, world.local_client)
+        self.output, self._divergence = Output(run), Divergence(pretrained.vocabulary)
 
     def execute(self, interrupts: Interrupts) -> None:
         with self.output.claimed(self.world):
-            if self.run.overwrite:
-                self.output.clear(self.world)
-            self._train(interrupts)
+            summary = self._train(interrupts)
+        if summary and self.output.writes:
+            display.conclude(summary, self.output.home.model)
 
-    def _train(self, interrupts: Interrupts) -> None:
+    @property
+    def _checkpoints(self) -> Path:
+        return self.output.folder.checkpoints_of(self.world.local_client)
+
+    def _train(self, interrupts: Interrupts) -> dict[str, Any] | None:
+        """Returns the summary, unless the run had finished before."""
         run, world, output = self.run, self.world, self.output
         identity = self._identity()
         saver = Saver(self._checkpoints, self.engine.model, self.optimizer, identity)
         progress = self._begin(saver, identity)
-        if run.resume and set(self._of_writers(output.finished_steps())) == {progress.steps}:
-            self._tell(f"{output.root} already holds this run, finished.")
-            return
+        if run.resume and set(self._of_writers(output.folder.finished_steps())) == {progress.steps}:
+            self._tell(f"{run.output} already holds this run, finished.")
+            return None
+        with world.together():
+            base = self._prepare_saving() if output.writes else None
         if world.is_leader:
             held_out = None if run.eval_data else self.data.evaluated
             display.announce(run, self.optimizer, progress.steps, self.data.sizes, held_out)
         with world.together():
-            output.write(output.settings, self.config.flat())
+            output.write(output.folder.settings, to_store(self.config.flat()))
         if not progress.eval_before:
             progress.eval_before = self._evaluate().overall
+            self._divergence.check_start(progress.eval_before["loss"])
             if run.save_every != 0:
                 # Holds no weights yet. It tells a kill before the first real save from a folder that is lost.
                 saver.save(asdict(progress), {})
 
-        journal = Journal(self.optimizer, output, progress.totals)
+        journal = Journal(self.optimizer, output, progress.totals, self._divergence.note_losses)
         train_steps(run, self.engine, self.batches, progress, journal, saver, interrupts)
         saver.close()
         self.optimizer.finish()
         journal.count_last_bytes()
-        self._save_model()
+        scores, sound = self._evaluate(), all(world.gather(has_sound_weights(self.optimizer.shards)).values())
+        self._divergence.check_end(sound, progress.eval_before["loss"], scores.overall["loss"])
+        self._save_model(base, progress.steps, scores)
         interrupts.listening = False
-        self._summarize(progress, saver.seconds)
+        return self._summarize(progress, scores, saver.seconds)
 
     def _begin(self, saver: Saver, identity: dict[str, Any]) -> Progress:
         """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""
@@ -155,16 +170,24 @@ class Job:
             }
         )
 
-    def _save_model(self) -> None:
+    def _prepare_saving(self) -> BaseModelFiles:
+        """Find now what would spoil the last save. On the rank that writes, and not collective."""
+        base, shards = BaseModelFiles(self.run.model, self.engine.model), self.optimizer.shards
+        trained = sum(math.prod(shape) * shards.read(name).itemsize for name, shape in shards.shapes.items())
+        self.output.require_room(trained + sum(tensor.nbytes for tensor in base.dropped.values()))
+        return base
+
+    def _save_model(self, base: BaseModelFiles | None, steps: int, scores: Scores) -> None:
+        card = card_of(self.config.flat(), steps, self.data.training.description, scores.overall)
         with self._timed("saving"), self.world.together():
             if self.output.client_writes:
+                folder = self.output.folder
                 export(
-                    self.optimizer.shards, self.tokenizer, self.data.training.description, self.output.model
+                    self.optimizer.shards, base, self.tokenizer, card, folder.model, self.output.held_a_model
                 )
 
-    def _summarize(self, progress: Progress, checkpoint_seconds: float) -> None:
+    def _summarize(self, progress: Progress, scores: Scores, checkpoint_seconds: float) -> dict[str, Any]:
         world, totals = self.world, progress.totals
-        scores = self._evaluate()
         summary = {
             "steps": progress.steps,
             "seconds": totals.seconds,
@@ -185,9 +208,8 @@ class Job:
             "prompt": self.data.training.description,
         }
         with world.together():
-            self.output.write(self.output.summary, summary)
-        if self.output.writes:
-            display.conclude(summary, self.output.model)
+            self.output.write(self.output.folder.summary, summary)
+        return summary
 
     def _evaluate(self) -> Scores:
         with self._timed("evaluation"):

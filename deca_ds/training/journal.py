@@ -7,6 +7,7 @@ metrics, and whatever must happen at the same step everywhere: a stop, or a chec
 import json
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,8 +39,15 @@ class News(NamedTuple):
 
 
 class Journal:
-    def __init__(self, optimizer: DECA, output: Output, totals: Totals) -> None:
-        self.totals = totals
+    def __init__(
+        self,
+        optimizer: DECA,
+        output: Output,
+        totals: Totals,
+        note_losses: Callable[[list[float]], None] | None = None,
+    ) -> None:
+        """`note_losses` gets the clients' losses of each step, at the same time on every rank."""
+        self.totals, self._note_losses = totals, note_losses
         self._optimizer, self._output, self._world = optimizer, output, optimizer.world
         self._values: list[Tensor] = []
         self._counts: list[tuple[int, int]] = []
@@ -87,6 +95,9 @@ class Journal:
         live = {name: [client.get(name) for client in firsts] for name in firsts[0] if name not in rows[-1]}
         rows[-1] |= live | {"seconds": round(self.totals.seconds, 3)}
         self._output.append(rows)
+        if self._note_losses:
+            for row in rows:
+                self._note_losses(row["client_loss"])
 
         # A short run gets twenty all the same, so that its loss can be watched.
         most = min((self._optimizer.config.total_steps or 0) // 20, _MOST_STEPS_APART)
@@ -125,7 +136,7 @@ class Journal:
 
     def _forget_after(self, step: int) -> None:
         """Steps after the checkpoint will be taken again, and a kill may have left half a line."""
-        path, kept = self._output.metrics, 0
+        path, kept = self._output.folder.metrics, 0
         with disk.writing(path), path.open("a+b") as file:
             file.seek(0)
             with suppress(ValueError, LookupError, TypeError):

@@ -1,12 +1,13 @@
 """Opening the user's model, with a message for whatever is wrong with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from pyarrow import compute
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -20,7 +21,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-from deca_ds.errors import ConfigError
+from deca_ds.data.examples import Examples
+from deca_ds.data.source import Source
+from deca_ds.errors import ConfigError, DataError
 from deca_ds.training.config import RunConfig
 
 
@@ -31,6 +34,8 @@ class Pretrained:
     tokenizer: PreTrainedTokenizerBase
     hidden_size: int
     context: int | None
+    #: The number of tokens that have an embedding.
+    vocabulary: int
 
     @classmethod
     def open(cls, name: str, needs_weights: bool = True) -> Self:
@@ -43,7 +48,25 @@ class Pretrained:
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ConfigError(f"{name} has no tokenizer; save one there with tokenizer.save_pretrained")
         text = config.get_text_config()
-        return cls(tokenizer, text.hidden_size, getattr(text, "max_position_embeddings", None))
+        return cls(
+            tokenizer, text.hidden_size, getattr(text, "max_position_embeddings", None), text.vocab_size
+        )
+
+    def encode(self, source: Source, labels: Sequence[str] | None) -> Examples:
+        """Published tokenizers may have tokens without an embedding, which is harmless until the data uses one."""
+        examples = source.encode(self.tokenizer, labels, self.context)
+        answers = examples.choices.answers if examples.choices else ()
+        highest = max([compute.max(compute.list_flatten(examples.table["ids"])).as_py(), *map(max, answers)])
+        if highest >= self.vocabulary:
+            unit = "window" if source.shape.kind == "text" else source.reader.unit
+            users = (f"{unit} {line}" for i, line in enumerate(examples.lines) if highest in examples[i].ids)
+            raise DataError(
+                f"{source.name}, {next(users, 'a label')}: the tokenizer gives the token "
+                f"{self.tokenizer.convert_ids_to_tokens(highest)!r} (number {highest}), and the model has only "
+                f"{self.vocabulary} embedding rows. Use the model's own tokenizer, or call "
+                "model.resize_token_embeddings(len(tokenizer)) and save the model again"
+            )
+        return examples
 
 
 def open_config(name: str) -> Any:
@@ -104,7 +127,8 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ConfigError(
             f"cannot load the model '{name}' (a folder, or a name on the Hub): {reason}"
+            + ". If it is a folder, give its path from here with --model" * (not Path(name).is_dir())
         ) from None

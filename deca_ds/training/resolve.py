@@ -9,6 +9,7 @@ from deca_ds.data.config import DataConfig
 from deca_ds.errors import ConfigError
 from deca_ds.training import zero_config
 from deca_ds.training.config import GROUPS, RunConfig, TrainConfig
+from deca_ds.training.stored_settings import read_settings
 
 _GROUP_OF = {
     name: group
@@ -22,7 +23,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
     """Validate everything, and note each value that a stronger source replaced."""
     sources = [("the command line", flags)]
     if file is not None:
-        sources.insert(0, (str(file), read_json(file)))
+        sources.insert(0, (str(file), read_settings(file, bool(flags.get("resume")))))
     deepspeed = {}
     if path := _merge(sources).get("deepspeed_config"):
         deepspeed = read_json(Path(str(path)))
@@ -44,7 +45,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
     scheduler = deepspeed.get("scheduler", {}).get("type")
     if scheduler in ("OneCycle", "LRRangeTest") and any("lr" in stated for _, stated in sources[1:]):
         raise ConfigError(f"the scheduler {scheduler} in {path} sets its own rates; drop it or 'lr'")
-    return TrainConfig(run, data, optimizer, deepspeed, tuple(sorted(notices)))
+    return TrainConfig(run, data, optimizer, deepspeed, tuple(sorted(notices)), file)
 
 
 def _merge(sources: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:

@@ -1,39 +1,92 @@
 """Scoring a model folder on a data file, in one process."""
 
+__lazy_modules__ = [
+    "transformers.utils",
+    "deca_ds.fast",
+    "deca_ds.training.defaults",
+    "deca_ds.training.evaluation",
+    "deca_ds.training.pretrained",
+    "deca_ds.world",
+    "deca_ds.world.devices",
+]
+
+import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+from transformers.utils import cached_file
+
+from deca_ds.checkpoint.model_card import ModelCard
+from deca_ds.checkpoint.model_folder import RECORD
 from deca_ds.config import read_json
 from deca_ds.data.config import DataConfig
 from deca_ds.data.labels import all_labels
 from deca_ds.data.source import Source
+from deca_ds.errors import ConfigError
 from deca_ds.fast import fast_step
-from deca_ds.training import defaults
+from deca_ds.training.defaults import dtype_for, has_native_bfloat16
 from deca_ds.training.evaluation import evaluate
-from deca_ds.training.output import SETTINGS, SUMMARY
 from deca_ds.training.pretrained import Pretrained, load_weights
-from deca_ds.world import devices, local_worlds
+from deca_ds.training.run_folder import RunFolder
+from deca_ds.training.stored_settings import card_of
+from deca_ds.world import local_worlds
+from deca_ds.world.devices import claim
+
+logger = logging.getLogger("deca_ds")
+
+#: Giving one of these settings drops the trained ones that cannot stand beside it.
+_DISPLACES = {
+    "template": {"text_columns"},
+    "text_columns": {"template"},
+    "label_column": {"answer_column"},
+    "answer_column": {"label_column", "label_names"},
+}
 
 
 def score(model_name: str, file: str, settings: dict[str, Any]) -> dict[str, float]:
-    """A model that is still in its run's folder is prompted as it was trained, and with that run's labels."""
-    run, trained_labels = Path(model_name).absolute().parent, []
-    if Path(model_name).is_dir() and (run / SETTINGS).exists():
-        saved = read_json(run / SETTINGS)
-        settings = {name: saved.get(name) for name in DataConfig.model_fields} | settings
-        if (run / SUMMARY).exists():
-            trained_labels = list(read_json(run / SUMMARY)["prompt"].get("answers", ()))
-    source = Source.open(file, DataConfig.parse(settings))
+    """A model that a run saved is prompted as it was trained, with that run's labels and dtype."""
+    card = _card(model_name)
+    trained, prompt, dtype = (card.data, card.prompt, card.settings.get("dtype")) if card else ({}, {}, None)
+    kept = DataConfig.model_fields.keys() - set().union(*(_DISPLACES.get(name, ()) for name in settings))
+    source = Source.open(
+        file, DataConfig.parse({name: trained[name] for name in kept & trained.keys()} | settings)
+    )
+    if prompt and (source.shape.kind, list(source.shape.columns)) != (prompt["shape"], prompt["columns"]):
+        logger.warning(
+            f"{file} is read as {source.shape}; the model was trained on {prompt['shape']} "
+            f"({', '.join(prompt['columns'])}). --text-columns chooses the columns."
+        )
     pretrained = Pretrained.open(model_name)
-    labels = source.labels and all_labels([source.labels, trained_labels])
-    examples = source.encode(pretrained.tokenizer, labels, pretrained.context)
+    examples = pretrained.encode(
+        source, source.labels and all_labels([source.labels, list(prompt.get("answers", ()))])
+    )
 
-    device = devices.claim(0)
-    dtype = defaults.dtype_for(pretrained.hidden_size, defaults.has_native_bfloat16(device))
-    model = load_weights(model_name, dtype).to(device)
+    device = claim(0)
+    model = load_weights(
+        model_name, dtype or dtype_for(pretrained.hidden_size, has_native_bfloat16(device))
+    ).to(device)
     fast_step(model)
     (world,) = local_worlds(1, device)
     try:
         return evaluate(model, examples, world).overall
     finally:
         world.close()
+
+
+def _card(name: str) -> ModelCard | None:
+    record, run = Path(name, RECORD), RunFolder(Path(name).absolute().parent)
+    if not Path(name).is_dir():
+        with suppress(OSError, ValueError):  # opening the model will say what is wrong with its name
+            record = Path(cached_file(name, RECORD))
+    if record.is_file():
+        try:
+            return ModelCard.model_validate(read_json(record))
+        except ValidationError:
+            raise ConfigError(f"{record} is not as a run writes it; restore it, or remove it") from None
+    # In format 1, only the run's folder describes its model.
+    if Path(name).is_dir() and run.wrote(run.settings):
+        prompt = read_json(run.summary)["prompt"] if run.wrote(run.summary) else {}
+        return card_of(read_json(run.settings), 0, prompt, {})
+    return None

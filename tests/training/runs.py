@@ -4,7 +4,9 @@ import contextlib
 import csv
 import io
 import json
+import os
 import random
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.ranks import run_ranks
@@ -82,6 +84,22 @@ def command(words):
 
 def _in_turn(runs):
     return [command(flags(**settings)) for settings in runs]
+
+
+def _typed(lines, directory):
+    os.chdir(directory)
+    return [command(list(map(str, line))) for line in lines]
+
+
+def typed(*lines, directory="."):
+    """The outcome of each command line, all in one process."""
+    return run_ranks(1, _typed, lines, directory)[0]
+
+
+def contents(folder):
+    """Every file below the folder, with its bytes."""
+    files = (Path(home, name) for home, _, names in os.walk(folder, followlinks=True) for name in names)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def attempt(ranks, *runs):

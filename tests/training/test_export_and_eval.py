@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.ranks import run_ranks
-from tests.training.runs import command, distance, summary, train, write_topics
+from tests.training.runs import distance, summary, train, typed, write_topics
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +21,6 @@ def run(inputs, tmp_path_factory):
     }
     train(3, inputs | settings | {"weighting": "examples", "dirichlet": 0.5, "output": output})
     return output
-
-
-def _in_turn(lines):
-    return [command(list(map(str, line))) for line in lines]
-
-
-def typed(*lines):
-    return run_ranks(1, _in_turn, lines)[0]
 
 
 def test_the_last_checkpoint_exports_as_the_runs_model(run, tmp_path):

@@ -213,9 +213,11 @@ def test_hosts_with_no_common_disk_read_their_own_file_and_each_get_the_model(in
         host.mkdir()
         write_topics(host / f"{host.name}.csv", count, seed=2, labels=labels)
     run = {"model": inputs["model"], "data": ["first.csv", "second.csv"], "output": "out", "max_steps": 6}
-    outcomes = run_ranks(2, _on_own_host, hosts, run | {"weighting": "examples"})
-    assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
+    for extra in ({"max_steps": 2, "save_every": 1}, {"weighting": "examples", "overwrite": True}):
+        outcomes = run_ranks(2, _on_own_host, hosts, run | extra)
+        assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
     first, second = (host / "out" for host in hosts)
+    assert len(metrics(second)) == 6 and not list(second.glob("checkpoints/*/step-00000002-*"))
     assert distance(first, second) == 0
     assert summary(first)["eval"] == summary(second)["eval"]
     assert (summary(first)["examples"], summary(first)["eval"]["examples"]) == ([190, 19], 11)
