@@ -4,7 +4,6 @@ DeepSpeed has no registry of optimizers, and wraps any that it knows in buffers 
 engine whose config names DECA becomes a `DecaEngine` before it initializes; other engines are not touched.
 """
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 from deepspeed.utils import set_z3_leaf_module
@@ -20,6 +20,10 @@ from deca_ds.algorithm.blocks import find_layers
 from deca_ds.errors import CheckpointError, ConfigError, DecaError
 from deca_ds.integrations.deepspeed_optimizer import DecaZeroOptimizer
 from deca_ds.integrations.deepspeed_options import names_deca, optimizer_settings, refuse_unhonoured
+from deca_ds.integrations.loaders import ACCUMULATION
+from deca_ds.integrations.patches import CPU_ZERO3, Original, apply
+from deca_ds.integrations.sampling import align, client_order
+from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
 from deca_ds.sharding.gathering import all_gather
 from deca_ds.sharding.zero3 import Zero3
@@ -29,22 +33,23 @@ from deca_ds.world import current_world
 OLDEST, FIRST_UNSUPPORTED = (0, 20, 4), (0, 21, 0)
 
 
-@functools.cache
-def register() -> None:
-    # On a CPU, start-up would spend a minute compiling a shared-memory op that training never calls.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    stock = DeepSpeedEngine.__init__
+def initialize(stock: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
+    optimizer = kwargs.get("optimizer")
+    if isinstance(optimizer, DECA) or names_deca(kwargs.get("config") or {}):
+        with _shared_errors():
+            _check(engine, kwargs["config"], optimizer, kwargs.get("mpu") or kwargs.get("mesh_device"))
+        engine.__class__ = DecaEngine
+    if (parsed := kwargs.get("config_class")) and (csv := parsed.monitor_config.csv_monitor).enabled:
+        csv.output_path, csv.job_name = str(current_world().own_path(Path(csv.output_path, csv.job_name))), ""
+    stock(engine, *args, **kwargs)
 
-    @functools.wraps(stock)
-    def initialize(engine: Any, *args: Any, **kwargs: Any) -> None:
-        optimizer = kwargs.get("optimizer")
-        if isinstance(optimizer, DECA) or names_deca(kwargs.get("config") or {}):
-            with _shared_errors():
-                _check(engine, kwargs["config"], optimizer, kwargs.get("mpu") or kwargs.get("mesh_device"))
-            engine.__class__ = DecaEngine
-        stock(engine, *args, **kwargs)
 
-    DeepSpeedEngine.__init__ = initialize
+def no_shared_memory_op(_: Original) -> None:
+    return None
+
+
+def gather_by_broadcasts(_: Original, *args: Any, **kwargs: Any) -> Any:
+    return all_gather(*args, **kwargs)
 
 
 @contextmanager
@@ -76,6 +81,7 @@ def _check(engine: Any, config: dict[str, Any], optimizer: Any, model_parallelis
 
 class DecaEngine(DeepSpeedEngine):
     optimizer: DecaZeroOptimizer
+    _excludes_frozen = False
 
     def _is_supported_optimizer(self, optimizer_name: str) -> bool:
         return True
@@ -101,6 +107,13 @@ class DecaEngine(DeepSpeedEngine):
         self.basic_optimizer = deca
         self.optimizer = DecaZeroOptimizer(deca, stage, scaler, partitioner)
         self.enable_backward_allreduce = False
+        ACCUMULATION[deca] = self.gradient_accumulation_steps()
+        # From `training_data=`. This loader samples examples, not batches.
+        if (loader := self.training_dataloader) is not None and world.clients > 1:
+            order = loader.data_sampler = client_order(loader.data_sampler, world)
+            align(order, world, loader.batch_size * ACCUMULATION[deca])
+            whole, rest = divmod(len(order), loader.batch_size)
+            loader.len = whole + bool(rest and not loader.dataloader_drop_last)
 
     def _partition(self) -> Any:
         for layer in map(self.module.get_submodule, find_layers(self.module)):
@@ -108,7 +121,7 @@ class DecaEngine(DeepSpeedEngine):
             if not isinstance(layer, torch.nn.ModuleDict):
                 set_z3_leaf_module(layer, True)
         if self.device.type == "cpu":
-            deepspeed.comm.comm.cdb.all_gather_function = all_gather
+            apply(CPU_ZERO3)
         # Without an optimizer, stage 3 gives just the partitioning of parameters.
         return self._configure_zero_optimizer(None)
 
@@ -142,11 +155,26 @@ class DecaEngine(DeepSpeedEngine):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> Any:
-        with self._saving(exclude_frozen_parameters), self._all_frozen():
-            return super().save_checkpoint(self._own(save_dir), tag, client_state or {}, save_latest)
+        with self._saving(exclude_frozen_parameters):
+            return super().save_checkpoint(
+                self._own(save_dir), tag, client_state or {}, save_latest, exclude_frozen_parameters
+            )
+
+    # DeepSpeed keeps trained weights in its optimizer's files and frozen ones in the model's. Here all are "frozen".
 
     def _common_checkpoint_state(self, module_state_dict: Any, *_: bool) -> Any:
         return super()._common_checkpoint_state(module_state_dict, True, True)
+
+    def _get_zero_frozen_param_attributes(self, attr_func: Any) -> dict[str, Any]:
+        kept = (p for p in self.module.parameters() if p.requires_grad or not self._excludes_frozen)
+        return {self.param_names[p]: attr_func(p) for p in kept}
+
+    def load_module_state_dict(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().load_module_state_dict(checkpoint | {FROZEN_PARAM_FRAGMENTS: None}, *args, **kwargs)
+        saved = checkpoint.get(FROZEN_PARAM_FRAGMENTS) or {}
+        for parameter, name in self.param_names.items():
+            if name in saved:
+                self._restore_frozen_param_fragment(parameter, saved[name])
 
     def load_checkpoint(
         self,
@@ -158,17 +186,12 @@ class DecaEngine(DeepSpeedEngine):
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[Any, Any]:
-        deca, folder = self.optimizer.deca, self._own(load_dir)
-        with self._all_frozen():
-            path, client_state = super().load_checkpoint(
-                folder,
-                tag,
-                load_module_strict,
-                False,
-                load_lr_scheduler_states,
-                load_module_only,
-                custom_load_fn,
-            )
+        deca = self.optimizer.deca
+        folder = str(deca.world.saved_path(load_dir, "latest" if tag is None else str(tag)))
+        deca.settle()
+        path, client_state = super().load_checkpoint(
+            folder, tag, load_module_strict, False, load_lr_scheduler_states, load_module_only, custom_load_fn
+        )
         if path is not None:
             deca.reread_weights()
             client_state.pop("optimizer", None)
@@ -185,37 +208,31 @@ class DecaEngine(DeepSpeedEngine):
         self, save_dir: Any, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> Any:
         with self._saving(exclude_frozen_parameters):
-            return super().save_16bit_model(self._own(save_dir), save_filename)
+            return super().save_16bit_model(self._own(save_dir), save_filename, exclude_frozen_parameters)
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         with self._saving(exclude_frozen_parameters):
-            state_dict = super()._zero3_consolidated_16bit_state_dict()
+            state_dict = super()._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
             return state_dict if state_dict is None else _unshare(state_dict, self.module)
 
     def _own(self, folder: Any) -> str:
         return folder and str(self.optimizer.deca.world.own_path(folder))
 
     @contextmanager
-    def _saving(self, exclude_frozen_parameters: bool) -> Iterator[None]:
-        if exclude_frozen_parameters:
-            raise ConfigError(
-                "'exclude_frozen_parameters' would lose every block but the active one; leave it out"
-            )
-        with self.optimizer.deca.agreed():
-            yield
-
-    @contextmanager
-    def _all_frozen(self) -> Iterator[None]:
-        """DeepSpeed saves and loads weights itself only for frozen parameters, and these must be the same ones."""
-        self.optimizer.deca.settle()
-        active = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        for parameter in active:
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in active:
-                parameter.requires_grad_(True)
+    def _saving(self, excludes_frozen: bool) -> Iterator[None]:
+        """DeepSpeed tells frozen parameters by `requires_grad`, which for now must say what the user froze."""
+        deca = self.optimizer.deca
+        trainable, parameters = status_of(deca.shards.model).trainable or (), deca.shards.parameters
+        waiting = [parameters[name] for name in trainable if not parameters[name].requires_grad]
+        with deca.agreed():
+            try:
+                self._excludes_frozen = excludes_frozen
+                for parameter in waiting:
+                    parameter.requires_grad_(True)
+                yield
+            finally:
+                for parameter in waiting:
+                    parameter.requires_grad_(False)
 
 
 def _unshare(state_dict: dict[str, torch.Tensor], module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from deca_ds.errors import DataError
-from deca_ds.integrations.hooks import Hook, around
+from deca_ds.integrations.patches import Original
 from deca_ds.integrations.sampling import (
     ClientOrder,
     align,
@@ -13,8 +13,11 @@ from deca_ds.integrations.sampling import (
     nested,
     set_batch_order,
 )
-from deca_ds.model_status import status_of
+from deca_ds.optimizer import DECA
 from deca_ds.world import World
+
+#: Batches in a step, where an engine states them. Counting them is fooled by loaders that read ahead.
+ACCUMULATION: WeakKeyDictionary[DECA, int] = WeakKeyDictionary()
 
 
 class _Pass(NamedTuple):
@@ -33,12 +36,9 @@ class Loaders:
         #: By iterator, so that a pass is forgotten when its `for` loop ends.
         self._open: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
         self._training: ClientOrder | None = None
-        #: Batches in a step: as a DeepSpeed engine states them, if there is one, and as found.
-        self._accumulation, self._per_step = 0, 1
-        around("torch.utils.data.dataloader:DataLoader.__iter__", self._iterate)
-        around("deepspeed.runtime.engine:DeepSpeedEngine.__init__", self._initialize)
+        self._per_step = 1
 
-    def _iterate(self, iterate: Hook, loader: Any) -> Any:
+    def iterate(self, iterate: Original, loader: Any) -> Any:
         # A loader with persistent workers hands out its first iterator again.
         if not has_batch_order(loader) or getattr(loader, "_iterator", None) is not None:
             return iterate(loader)
@@ -58,11 +58,11 @@ class Loaders:
     def found(self) -> bool:
         return self._training is not None
 
-    def find_training_loader(self) -> int | None:
+    def find_training_loader(self, optimizer: DECA) -> int | None:
         """At an optimizer's first step. Collective; returns the steps of an epoch if all clients use a loader."""
         latest, self._training = self._latest(), None
         if latest is not None:
-            self._per_step = self._accumulation or latest._num_yielded or 1
+            self._per_step = ACCUMULATION.get(optimizer) or latest._num_yielded or 1
         if not all(self.world.gather(latest is not None).values()):
             return None
         loader = self._adopt(latest)
@@ -90,15 +90,3 @@ class Loaders:
                     )
             set_batch_order(loader, order)
         return loader
-
-    def _initialize(self, initialize: Hook, engine: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(engine, *args, **kwargs)
-        if status_of(engine.module).optimizer is None:
-            return
-        self._accumulation = engine.gradient_accumulation_steps()
-        # From `training_data=`. This loader samples examples, not batches.
-        if (loader := engine.training_dataloader) is not None:
-            order = loader.data_sampler = client_order(loader.data_sampler, self.world)
-            align(order, self.world, loader.batch_size * self._accumulation)
-            whole, rest = divmod(len(order), loader.batch_size)
-            loader.len = whole + bool(rest and not loader.dataloader_drop_last)

@@ -1,18 +1,25 @@
 """What a hand-written loop cannot know: that it is one of several, and that blocks take turns."""
 
+import atexit
 import logging
+import sys
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from deca_ds.algorithm.blocks import FEWEST_STEPS
 from deca_ds.algorithm.schedule import INNER_STEPS, Schedule
-from deca_ds.errors import ConfigError
-from deca_ds.integrations.hooks import Hook, around
+from deca_ds.errors import ConfigError, DecaError
+from deca_ds.integrations.agreed_weights import agreed_values
 from deca_ds.integrations.loaders import Loaders
+from deca_ds.integrations.patches import Original
+from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
-from deca_ds.world import World
+from deca_ds.world import World, current_world
 
 logger = logging.getLogger("deca_ds")
 
@@ -24,16 +31,27 @@ class Loop:
         self.world = world
         #: The newest DECA of this world.
         self.optimizer: DECA | None = None
+        self.loaders = Loaders(world)
+        #: Set during a save, so that the saves which it makes in turn do not average again.
+        self.saving = False
         self._first = True
-        self._loaders = Loaders(world)
-        around("deca_ds.optimizer.deca:DECA.__init__", self._create)
+        world.optimizer_hooks.append(self._follow)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
+        atexit.register(self._before_leaving)
 
-    def _create(self, create: Hook, optimizer: DECA, *args: Any, **kwargs: Any) -> None:
-        create(optimizer, *args, **kwargs)
-        if optimizer.world is self.world:
-            self.optimizer, self._first = optimizer, True
+    def _follow(self, optimizer: DECA) -> None:
+        self.optimizer, self._first, optimizer.model_is_saved_agreed = optimizer, True, True
+
+    def agreed_values(self, thing: Any) -> dict[Tensor, Tensor]:
+        optimizer = self.optimizer
+        if self.saving or self.world.shard or not optimizer:
+            return {}
+        return (
+            agreed_values(thing, optimizer)
+            if status_of(optimizer.shards.model).optimizer is optimizer
+            else {}
+        )
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.optimizer is None and not isinstance(optimizer, DECA):
@@ -45,8 +63,8 @@ class Loop:
         if self.optimizer is None or optimizer is not self.optimizer:
             return
         if not self._first:
-            self._loaders.keep_aligned()
-        elif epoch := self._loaders.find_training_loader():
+            self.loaders.keep_aligned()
+        elif epoch := self.loaders.find_training_loader(self.optimizer):
             _reach_every_block(self.optimizer, epoch)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -58,13 +76,38 @@ class Loop:
         if (
             len(set(norms)) == 1 < len(norms)
             and 0 < norms[0] < float("inf")
-            and not self._loaders.found
+            and not self.loaders.found
             and self.world.is_leader
         ):
             logger.warning(
                 "All clients computed the same gradient. Their batches do not come from a DataLoader with indices, "
                 "so make the data or its seed depend on deca_ds.current_world().client."
             )
+
+    def _before_leaving(self) -> None:
+        optimizer, world = self.optimizer, self.world
+        if optimizer is None or world.shard or world.closed or hasattr(sys, "last_value"):
+            return
+        membership: Any = optimizer.membership
+        if membership:
+            membership.leave(optimizer.steps, optimizer.config.total_steps)
+        else:
+            # Serve a last save that only some clients make, as under `if local_rank == 0`.
+            with suppress(DecaError):  # nobody is saving, and they have left
+                self.agreed_values(optimizer.shards.model)
+        reached, blocks = optimizer.schedule.reached(optimizer.steps), len(optimizer.blocks)
+        if 0 < reached < blocks and not optimizer.config.total_steps and world.is_leader:
+            logger.warning(
+                "The run's %d steps trained only %d of %d blocks. Set 'total_steps' to fit the blocks to it.",
+                *(optimizer.steps, reached, blocks),
+            )
+
+
+loop_of = cache(Loop)
+
+
+def iterate(stock: Original, loader: Any) -> Any:
+    return loop_of(current_world()).loaders.iterate(stock, loader)
 
 
 def _reach_every_block(optimizer: DECA, epoch: int) -> None:

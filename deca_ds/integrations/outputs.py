@@ -1,84 +1,136 @@
-"""Every client has a rank 0 that saves. Here each gets a place of its own to write to, and to read back."""
+"""Every client has a rank 0 that saves. Here each writes the clients' average to a place of its own."""
 
+import inspect
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from deca_ds.integrations.hooks import Hook, around, rewrite
-from deca_ds.world import World
+import torch
 
-_DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint.filesystem"
-#: Functions, each with its argument that names a folder.
-_FOLDERS = {
-    "transformers.modeling_utils:PreTrainedModel.save_pretrained": "save_directory",
-    "transformers.configuration_utils:PreTrainedConfig.save_pretrained": "save_directory",
-    "transformers.generation.configuration_utils:GenerationConfig.save_pretrained": "save_directory",
-    "transformers.tokenization_utils_base:PreTrainedTokenizerBase.save_pretrained": "save_directory",
-    "transformers.processing_utils:ProcessorMixin.save_pretrained": "save_directory",
-    "transformers.trainer:Trainer.save_model": "output_dir",
-    "peft.peft_model:PeftModel.save_pretrained": "save_directory",
-    "accelerate.accelerator:Accelerator.save_model": "save_directory",
-    "accelerate.accelerator:Accelerator.save_state": "output_dir",
-    "accelerate.accelerator:Accelerator.load_state": "input_dir",
-    "accelerate.utils.dataclasses:ProjectConfiguration.set_directories": "project_dir",
-    "torch.utils.tensorboard.writer:SummaryWriter.__init__": "log_dir",
-    f"{_DISTRIBUTED_CHECKPOINT}:_FileSystemWriter.__init__": "path",
-    f"{_DISTRIBUTED_CHECKPOINT}:_FileSystemWriter.reset": "checkpoint_id",
-}
+from deca_ds.errors import LinkError
+from deca_ds.integrations.loops import loop_of
+from deca_ds.integrations.patches import Original
+from deca_ds.world import current_world
 
 
-def install(world: World) -> None:
-    if world.local_client == 0:
-        return
-    for target, argument in _FOLDERS.items():
-        rewrite(target, **{argument: partial(_own_folder, world)})
-    around("deepspeed.monitor.csv_monitor:csvMonitor.setup_log_dir", partial(_own_csv_logs, world))
-    rewrite("torch:save", f=partial(_file_to_write, world))
-    rewrite("accelerate.accelerator:Accelerator.save", f=partial(_file_to_write, world))
-    # What this client never wrote, such as pretrained weights, is read from where the script says.
-    rewrite("torch:load", f=partial(_file_to_read, world))
-    rewrite(f"{_DISTRIBUTED_CHECKPOINT}:FileSystemReader.__init__", path=partial(_folder_to_read, world))
-    rewrite(
-        f"{_DISTRIBUTED_CHECKPOINT}:FileSystemReader.reset", checkpoint_id=partial(_folder_to_read, world)
-    )
+def own_folder(path: Any) -> Any:
+    world = current_world()
+    if _is_local(path):
+        return path if (own := world.own_path(path)) == Path(path) else str(own)
+    if isinstance(path, str) and world.local_client:  # Path would fold the two slashes of a URL
+        scheme, _, rest = path.partition("://")
+        return f"{scheme}://{world.own_path(rest)}"
+    return path
 
 
 def _is_local(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and "://" not in str(path)
 
 
-def _own_folder(world: World, path: Any) -> Any:
-    if _is_local(path):
-        return str(world.own_path(path))
-    if isinstance(path, str):  # Path would fold the two slashes of a URL
-        scheme, _, rest = path.partition("://")
-        return f"{scheme}://{world.own_path(rest)}"
-    return path
+def _own_file(path: Any) -> Path:
+    return current_world().own_path(Path(path).parent, remember=False) / Path(path).name
 
 
-def _own_file(world: World, path: Any) -> Path:
-    return world.own_path(Path(path).parent) / Path(path).name
-
-
-def _file_to_write(world: World, path: Any) -> Any:
-    if not _is_local(path):
+def _file_to_write(path: Any) -> Any:
+    if not _is_local(path) or (own := _own_file(path)) == Path(path):
         return path
-    own = _own_file(world, path)
     own.parent.mkdir(parents=True, exist_ok=True)
     return own
 
 
-def _file_to_read(world: World, path: Any) -> Any:
-    return _own_file(world, path) if _is_local(path) and _own_file(world, path).exists() else path
+def _file_to_read(path: Any) -> Any:
+    """What this client never wrote, such as pretrained weights, is read from where the script says."""
+    return own if _is_local(path) and (own := _own_file(path)).exists() else path
 
 
-def _folder_to_read(world: World, path: Any) -> Any:
-    own = _own_folder(world, path)
-    return path if _is_local(own) and not Path(own).exists() else own
+def _redirect(index: int, change: Callable[[Any], Any], call: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Pass the argument at `index` through `change`, whether it comes by position or by name."""
+    if index < len(args):
+        args = (*args[:index], change(args[index]), *args[index + 1 :])
+    elif (name := list(inspect.signature(call).parameters)[index]) in kwargs:
+        kwargs[name] = change(kwargs[name])
+    return call(*args, **kwargs)
 
 
-def _own_csv_logs(world: World, set_up: Hook, monitor: Any, *args: Any, **kwargs: Any) -> Any:
-    """The job's name is the last part of the path, whether or not the config gives the rest."""
-    monitor.job_name = str(world.own_path(monitor.job_name))
-    return set_up(monitor, *args, **kwargs)
+write_folder = partial(_redirect, 1, own_folder)
+write_file = partial(_redirect, 1, _file_to_write)
+read_file = partial(_redirect, 0, _file_to_read)
+
+
+def training_arguments(post_init: Original, args: Any) -> None:
+    post_init(args)
+    args.output_dir = own_folder(args.output_dir)
+
+
+def checkpoint_writer(assign: Original, writer: Any, name: str, value: Any) -> None:
+    assign(writer, name, type(value)(own_folder(value)) if name == "path" else value)
+
+
+def checkpoint_reader(assign: Original, reader: Any, name: str, value: Any) -> None:
+    if name == "path" and (not _is_local(own := own_folder(value)) or Path(own, ".metadata").exists()):
+        value = type(value)(own)
+    assign(reader, name, value)
+
+
+def torch_save(save: Original, obj: Any, *args: Any, **kwargs: Any) -> None:
+    with _holding_agreed([obj]):
+        write_file(save, obj, *args, **kwargs)
+
+
+def save_model(save: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before transformers or PEFT rename and merge the weights, after which nothing would recognise them."""
+    with _holding_agreed(model if kwargs.get("state_dict") is None else kwargs["state_dict"]):
+        return write_folder(save, model, *args, **kwargs)
+
+
+class _Flattened(dict[str, Any]):
+    #: Raised once the file is written: this client's own weights are better than none.
+    failure: LinkError | None = None
+
+
+def safetensors_weights(flatten: Original, tensors: dict[str, Any], *args: Any) -> _Flattened:
+    flattened = _Flattened()
+    try:
+        with _holding_agreed(tensors):
+            # These outlive the block, as safetensors needs: it reads their memory later.
+            flattened |= flatten(
+                {k: v.detach() if torch.is_tensor(v) else v for k, v in tensors.items()}, *args
+            )
+    except LinkError as error:
+        flattened.failure = error
+    return flattened
+
+
+def safetensors_file(serialize: Original, flattened: _Flattened, *args: Any, **kwargs: Any) -> None:
+    write_file(serialize, flattened, *args, **kwargs)
+    if flattened.failure:
+        raise flattened.failure
+
+
+@contextmanager
+def _holding_agreed(thing: Any) -> Iterator[None]:
+    """Inside, the weights in `thing` are the clients' average. No container is rebuilt, so any can be saved."""
+    loop, failure = loop_of(current_world()), None
+    try:
+        agreed = loop.agreed_values(thing)
+    except LinkError as error:
+        agreed, failure = {}, error
+    own, nested = {tensor: tensor.data for tensor in agreed}, loop.saving
+    try:
+        loop.saving = True
+        for tensor, mean in agreed.items():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = mean if mean.is_inference() == tensor.is_inference() else mean.clone()
+        yield
+    finally:
+        loop.saving = nested
+        for tensor, values in own.items():
+            tensor.data = values
+    if failure:
+        raise LinkError(
+            f"saved this client's own weights, not the clients' average: {failure}. Save on every client, "
+            "under `if torch.distributed.get_rank() == 0`, or call the optimizer's finish() first"
+        ) from failure

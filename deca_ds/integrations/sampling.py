@@ -1,5 +1,7 @@
 """Data orders under which clients draw different batches, and equally many of them."""
 
+__lazy_modules__ = ["datasets.fingerprint"]
+
 import logging
 from collections import deque
 from collections.abc import Iterator
@@ -7,6 +9,7 @@ from itertools import count, islice
 from math import ceil
 from typing import Any
 
+from datasets.fingerprint import Hasher
 from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
@@ -168,8 +171,6 @@ class ClientStream(IterableDataset[Any]):
 
 def client_stream(dataset: Any, world: World) -> ClientStream:
     """Collective. Clients whose streams begin alike divide the stream; any other reads all of its own."""
-    from datasets.fingerprint import Hasher
-
     beginning = list(islice(dataset, 8))
     marks = {
         peer.client: mark

@@ -105,6 +105,10 @@ class DECA(torch.optim.Optimizer):
         self._weights_checked = self._weights_loaded = self._averaged = self._released = False
         self._set_schedule()
         self._activate()
+        #: Whether saving the model writes the clients' average, so that `state_dict` must hold the own weights.
+        self.model_is_saved_agreed = False
+        for hook in self.world.optimizer_hooks:
+            hook(self)
 
     # The schedule
 
@@ -353,7 +357,9 @@ class DECA(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding."""
         state = self._current() if self.schedule.at(self.steps).inner else None
-        own = self._weights.set_aside
+        own = self._weights.set_aside or self._weights.own(
+            self._apart() if self.model_is_saved_agreed else {}
+        )
         saved = saving.describe(self.steps, self.schedule, self.blocks, state, own)
         saved["deca"]["site"] = self.membership and self.membership.state_dict()
         return super().state_dict() | saved

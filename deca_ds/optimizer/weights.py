@@ -58,9 +58,12 @@ class Weights:
             elif state and state.start is not None:
                 self.store(flat, state.start)
 
-    def keep_own(self, apart: Apart) -> None:
+    def own(self, apart: Apart) -> dict[FlatBlock, Tensor]:
         finished = (self.flats[index] for index, state in apart.items() if not state)
-        self.set_aside = {flat: flat.load_compact("cpu") for flat in finished}
+        return {flat: flat.load_compact("cpu") for flat in finished}
+
+    def keep_own(self, apart: Apart) -> None:
+        self.set_aside = self.own(apart)
 
     def restore_own(self, apart: Apart) -> None:
         for index, state in apart.items():

@@ -26,7 +26,7 @@ from deca_ds.transport.lone import LoneTransport
 from deca_ds.transport.nccl import NcclTransport
 from deca_ds.transport.roster import Roster
 from deca_ds.transport.torch_dist import GlooTransport
-from deca_ds.world import devices, rendezvous
+from deca_ds.world import devices, rendezvous, workers
 from deca_ds.world.view import World
 
 TransportName = Literal["torch", "gloo", "mpi"]
@@ -108,6 +108,8 @@ def current_world() -> World:
     """The joined world. Without one, a lone client: the default process group, or else this process."""
     if _joined is not None:
         return _joined[0]
+    if world := workers.inherited():
+        return world
     on_gpu = torch.cuda.is_initialized() or (dist.is_initialized() and "nccl" in dist.get_backend_config())
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     return World(LoneTransport(device), device)

@@ -1,6 +1,8 @@
 """The run as one rank sees it."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,10 @@ class World:
         self.local_client = 0 if self.site else self.client
         self.is_leader = (self.local_client, self.shard) == (0, 0)
         self.closed = False
+        #: Called with each optimizer that is made in this world.
+        self.optimizer_hooks: list[Callable[[Any], None]] = []
+        #: Folders that `own_path` has divided among the clients, each with the client that keeps the folder itself.
+        self._divided: dict[Path, int] = {}
 
     def gather(self, value: Any) -> dict[Peer, Any]:
         """Share a JSON value of up to 8 MiB among all ranks of this launch."""
@@ -52,10 +58,35 @@ class World:
                 raise error from None
         self.gather(None)
 
-    def own_path(self, path: str | Path) -> Path:
-        """Where this client writes what a script meant for `path`, so that no client overwrites another."""
-        path, folder = Path(path), f"client-{self.client}"
-        return path if self.local_client == 0 or folder in path.parts else path / folder
+    def own_path(self, path: str | Path, *, remember: bool = True) -> Path:
+        """Where this client writes what a script meant for `path`, so that no client overwrites another.
+
+        A remembered result, or a path inside one, comes back as it is.
+        """
+        path, owner = Path(path), self._owner(Path(path))
+        if remember:
+            self._divided[path.expanduser().resolve()] = owner
+        return path if owner == self.local_client else path / f"client-{self.local_client}"
+
+    def _owner(self, path: Path) -> int:
+        """The client whose place this is. A folder of the user's that is named like a client's is client 0's."""
+        path = Path(os.path.abspath(path.expanduser()))
+        for folder in (path, *path.parents) if not self.site else ():
+            named = re.fullmatch(r"client-(0|[1-9]\d*)", folder.name)
+            if named and int(named[1]) < self.clients and folder.parent.resolve() in self._divided:
+                return int(named[1])
+            if folder.resolve() in self._divided:
+                return self._divided[folder.resolve()]
+        return 0
+
+    def saved_path(self, path: str | Path, pattern: str = "*") -> Path:
+        """The folder from which to read back this client's files that match `pattern`.
+
+        Format 1 was written straight into a path that held the client's folder name anywhere.
+        """
+        own, name = self.own_path(path), f"client-{self.local_client}"
+        older = own.parent if own.name == name and name in own.parent.parts else own
+        return older if not any(own.glob(pattern)) and any(older.glob(pattern)) else own
 
     def close(self) -> None:
         """Leave the run. A rank that still waits for this one gets a `LinkError`."""

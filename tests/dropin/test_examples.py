@@ -1,5 +1,6 @@
+__lazy_modules__ = ["trl"]
+
 import copy
-import multiprocessing
 import runpy
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from trl import SFTConfig, SFTTrainer
 
 import deca_ds
 from deca_ds.cli.main import main
@@ -33,7 +35,6 @@ def inputs(tmp_path_factory):
 
 
 def run_example(name, inputs, output):
-    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a launched script
     datasets.config.HF_DATASETS_CACHE = output / "cache"
     sys.argv = [name, f"--model={inputs}", f"--data={inputs / 'data.csv'}", f"--output={output}"]
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -47,8 +48,6 @@ def test_an_example_trains_every_tensor_and_saves_one_model_for_each_client(name
 
 
 def sft_with_and_without_the_fast_step(inputs, output):
-    from trl import SFTConfig, SFTTrainer
-
     deca_ds.init_distributed(2, timeout=120)
     data = datasets.Dataset.from_dict({"text": (inputs / "data.csv").read_text().splitlines()[1:25]})
     results = []

@@ -2,7 +2,6 @@
 
 import atexit
 import copy
-import multiprocessing
 
 import deepspeed
 import pytest
@@ -91,7 +90,7 @@ def tiny_loader(folder, world):
 
 def saves_inside_a_block(folder, world):
     model = make_model(tie_word_embeddings=True)
-    optimizer = deca_ds.DECA(model, lr=1e-2, inner_steps=8, gossip_every=100)
+    optimizer = deca_ds.DECA(model, lr=1e-2, inner_steps=8, gossip_every=100, signal="tracking")
     train(model, optimizer, DataLoader(make_data(6, seed=world.client), 2))
     own = copy.deepcopy(model.state_dict())
     model.save_pretrained(folder)
@@ -137,7 +136,7 @@ def with_accelerate(folder, world):
 def first_local_rank_saves(folder, world):
     """Last, because the other client leaves."""
     model = make_model()
-    optimizer = deca_ds.DECA(model, lr=1e-2, inner_steps=8, gossip_every=100)
+    optimizer = deca_ds.DECA(model, lr=1e-2, inner_steps=8, gossip_every=100, signal="tracking")
     train(model, optimizer, DataLoader(make_data(6, seed=world.client), 2))
     if world.is_leader:
         model.save_pretrained(folder)
@@ -157,7 +156,6 @@ CASES = [
 
 
 def all_cases(folder):
-    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a launched script
     world = deca_ds.init_distributed(2, timeout=120)
     return {case.__name__: case(folder / case.__name__, world) for case in CASES}
 

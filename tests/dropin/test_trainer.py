@@ -3,8 +3,12 @@ import json
 import os
 import shutil
 
+import datasets
 import pytest
 import torch
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as consolidated
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from torch.utils.data import IterableDataset
 from transformers import (
     EarlyStoppingCallback,
@@ -15,7 +19,7 @@ from transformers import (
 )
 
 import deca_ds
-from deca_ds.errors import CheckpointError, ConfigError, DisagreementError
+from deca_ds.errors import CheckpointError, ConfigError, DataError, DisagreementError
 from tests.dropin.tiny import config, indices, make_data, make_model, record_batches, same, saved, unchanged
 from tests.ranks import run_ranks
 
@@ -26,7 +30,7 @@ AUTO = {
 }
 
 
-def make_trainer(output, data, stage=2, model=None, extras=None, **options):
+def make_trainer(output, data, stage=2, model=None, extras=None, kind=Trainer, **options):
     options = {
         "per_device_train_batch_size": 2,
         "learning_rate": 1e-2,
@@ -37,7 +41,7 @@ def make_trainer(output, data, stage=2, model=None, extras=None, **options):
         "deepspeed": config(stage, lr="auto") | AUTO,
     } | options
     args = TrainingArguments(str(output), **options)
-    return Trainer(model or make_model(), args, train_dataset=data, **extras or {})
+    return kind(model or make_model(), args, train_dataset=data, **extras or {})
 
 
 def resume_tenfold(folder, stage):
@@ -71,6 +75,31 @@ def test_clients_with_tenfold_data_stay_in_step_and_resume_inside_a_block_bit_ex
     assert same(saved(tmp_path / "whole/checkpoint-12"), saved(tmp_path / "whole/client-1/checkpoint-12"))
 
 
+def adapters(folder):
+    world = deca_ds.init_distributed(2, timeout=120)
+    for stage in range(4):
+        for name, resume in (("whole", None), ("resumed", str(folder / f"{stage}/whole/checkpoint-4"))):
+            model = get_peft_model(make_model(), LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+            settings = config(stage, lr="auto", signal="tracking") | AUTO
+            options = {"deepspeed": settings, "max_steps": 10, "save_strategy": "steps", "save_steps": 4}
+            data = make_data(40, seed=world.client)
+            trainer = make_trainer(folder / f"{stage}/{name}", data, model=model, **options)
+            trainer.train(resume)
+            trainer.save_model()
+    return trainer.deepspeed.optimizer.deca.schedule.at(4).inner
+
+
+def test_a_peft_model_saves_all_its_adapters_and_nothing_else_and_resumes_at_every_stage(tmp_path):
+    assert min(run_ranks(4, adapters, tmp_path)) > 0
+    for stage in sorted(tmp_path.iterdir()):
+        runs = ("whole", "resumed", "resumed/client-1", "whole/checkpoint-4")
+        whole, *others, early = (load_file(stage / run / "adapter_model.safetensors") for run in runs)
+        assert len(whole) == 8 and all(weight.any() for weight in whole.values())
+        assert all(same(whole, other) for other in others)
+        kept = consolidated(stage / "whole/checkpoint-4")
+        assert same(early, {name.replace(".default", ""): weight for name, weight in kept.items()})
+
+
 def unequal_clients(folder):
     world = deca_ds.init_distributed(2, shards=[1, 2], timeout=120)
     ungathered = config(3) | AUTO | {"zero_optimization": {"stage": 3}, "bf16": {"enabled": "auto"}}
@@ -95,8 +124,6 @@ def unequal_clients(folder):
 
 @pytest.mark.slow
 def test_clients_of_different_sizes_in_bfloat16_without_gathering_and_on_a_stream(tmp_path):
-    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as consolidated
-
     steps, drawn = zip(*run_ranks(3, unequal_clients, tmp_path), strict=True)
     assert steps == (14, 14, 14)
     assert same(consolidated(tmp_path / "a"), consolidated(tmp_path / "a/client-1"))
@@ -207,6 +234,62 @@ def optimizer_object(folder, world):
     trainer.save_model()
 
 
+def neftune(folder, world):
+    weights = []
+    for fast, alpha in ((True, 5.0), (False, 5.0), (False, None)):
+        model = make_model()
+        if fast:
+            deca_ds.fast_step(model)
+        make_trainer(folder, make_data(24), model=model, neftune_noise_alpha=alpha).train()
+        weights.append(model.state_dict())
+    return weights
+
+
+def own_subclass(folder, world):
+    class Mine(Trainer):
+        def train(self):
+            return "mine", super().train().global_step
+
+    trainer = make_trainer(folder, make_data([24, 4][world.client]), kind=Mine)
+    return type(trainer).__name__, *trainer.train()
+
+
+def named_like_a_client(folder, world):
+    def train(output, resume=None):
+        data = make_data(24, seed=world.client)
+        trainer = make_trainer(output, data, save_strategy="steps", save_steps=7)
+        batches = record_batches(trainer.model)
+        trainer.train(resume)
+        return len(batches), trainer.model.state_dict()
+
+    results = [train(folder / "client-1/out")]
+    # Where format 1 put the checkpoints of a client 1 that had a disk of its own.
+    for resume in ("newest", "named"):
+        older = folder / f"{resume}/disk-{world.client}/client-1/out"
+        shutil.copytree(world.own_path(folder / "client-1/out") / "checkpoint-7", older / "checkpoint-7")
+        results.append(train(older, resume == "newest" or str(older / "checkpoint-7")))
+    return results
+
+
+def tokens_beyond_the_embedding(folder, world):
+    good, bad = (
+        make_data(8),
+        [*make_data(7), {"input_ids": torch.full([6], 300), "labels": torch.ones(6).long()}],
+    )
+    mine, steps = bad if world.client else good, []
+    cases = [
+        (mine, None),
+        (good, {"held_out": datasets.Dataset.from_list(mine)}),
+        (Stream(bad[-1:] * 4), None),
+    ]
+    for data, held_out in cases:
+        trainer = make_trainer(folder, data, extras={"eval_dataset": held_out}, max_steps=4)
+        with pytest.raises(DataError, match="token id 300 is outside the model's 256"):
+            trainer.train()
+        steps.append(trainer.state.global_step)
+    return steps
+
+
 def refusals(folder, world):
     data = make_data(8)
     with pytest.raises(DisagreementError, match="save_strategy is 'no' on client 0 but 'epoch' on client 1"):
@@ -237,6 +320,10 @@ CASES = [
     newest_common_checkpoint,
     streams,
     own_step_limits,
+    neftune,
+    own_subclass,
+    named_like_a_client,
+    tokens_beyond_the_embedding,
     refusals,
     optimizer_object,
 ]
@@ -309,3 +396,26 @@ def test_an_optimizer_object_works_without_deepspeed(outcome):
     folder, _ = outcome(optimizer_object)
     assert unchanged(saved(folder)) == []
     assert same(saved(folder), saved(folder / "client-1"))
+
+
+def test_neftune_adds_the_same_noise_with_the_fast_step(outcome):
+    for fast, plain, without in outcome(neftune)[1]:
+        assert same(fast, plain) and not same(plain, without)
+
+
+def test_a_scripts_subclass_keeps_its_name_and_its_methods(outcome):
+    assert outcome(own_subclass)[1] == [("Mine", "mine", 12)] * 2
+
+
+def test_a_folder_named_like_a_client_is_divided_once_and_format_1_checkpoints_in_it_resume(outcome):
+    folder, results = outcome(named_like_a_client)
+    found = [
+        str(path.parents[1].relative_to(folder)) for path in folder.glob("client-1/**/checkpoint-7/latest")
+    ]
+    assert sorted(found) == ["client-1/out", "client-1/out/client-1"]
+    for (_, whole), *resumed in results:
+        assert all(steps == 5 and same(whole, weights) for steps, weights in resumed)
+
+
+def test_tokens_beyond_the_embedding_stop_every_client_before_the_first_step(outcome):
+    assert outcome(tokens_beyond_the_embedding)[1] == [[0, 0, 0]] * 2

@@ -5,8 +5,10 @@ import json
 import tempfile
 from pathlib import Path
 
+import deepspeed
 import pytest
 import torch
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 import deca_ds
 from tests import reference, toys
@@ -65,8 +67,6 @@ def _refusal(action):
 
 
 def _from_file(path):
-    import deepspeed
-
     auto = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": 1.0}
     config = json.loads(path.read_text()) | {"bf16": {"enabled": False}}
     config |= {key: value for key, value in auto.items() if config[key] == "auto"}
@@ -81,8 +81,6 @@ def _from_file(path):
 
 
 def _run(root):
-    import deepspeed
-
     world = toys.start(2)
     found = {index: _resume(f"{root}/{index}", *case) for index, case in enumerate(RESUMED)}
     for name, config in REFUSED.items():
@@ -132,8 +130,6 @@ def test_saving_disturbs_nothing_and_resuming_in_the_middle_of_a_block_is_bit_ex
 @pytest.mark.parametrize("case", range(5))
 @pytest.mark.parametrize("client_folder", ["", "client-1"])
 def test_saved_weights_are_the_clients_average(case, client_folder):
-    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-
     root, found = run()
     own = [found[0][case]["own"], found[2][case]["own"]]
     assert distance(*own) > 1e-4
