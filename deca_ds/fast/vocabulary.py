@@ -7,8 +7,7 @@ from deca_ds.errors import DataError
 
 def embedding_rows(model: Any) -> int | None:
     """None unless this is a text model of transformers: others may have ids that never reach the embedding."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(config, "get_text_config") or config.get_text_config() is not config:
+    if getattr(getattr(model, "config", None), "sub_configs", None) != {}:
         return None
     try:
         embedding = model.get_input_embeddings()
@@ -21,7 +20,7 @@ def embedding_rows(model: Any) -> int | None:
 def check_token_ids(model: Any, ids: Any) -> None:
     """`ids` is a tensor or an array."""
     rows = embedding_rows(model)
-    if rows and len(wrong := ids[(ids < 0) | (ids >= rows)]):
+    if rows and len(wrong := ids[ids >= rows]):
         raise DataError(
             f"token id {int(wrong[0])} is outside the model's {rows} embedding rows; use the model's own "
             "tokenizer, or call model.resize_token_embeddings(len(tokenizer)) before training"
