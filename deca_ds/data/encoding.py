@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,15 +14,13 @@ from deca_ds.data.labels import Choices
 from deca_ds.data.rows import RowError
 from deca_ds.data.scratch import digest, shared_table
 from deca_ds.data.tokens import Draft, Ids, Tokens, fitted, shorten
+from deca_ds.data.validated import Validated
 from deca_ds.errors import ConfigError, DataError
-
-if TYPE_CHECKING:
-    from deca_ds.data.source import Source
 
 log = logging.getLogger("deca_ds")
 
 
-def encode(source: "Source", tokenizer: Any, labels: Sequence[str] | None, context: int | None) -> Examples:
+def encode(source: Validated, tokenizer: Any, labels: Sequence[str] | None, context: int | None) -> Examples:
     tokens, shape = Tokens(tokenizer), source.shape
     limit = _limit(source.config.max_length, context or tokenizer.model_max_length)
     description: dict[str, Any] = {
@@ -91,12 +89,12 @@ def _at(place: str, work: Callable[[], Any]) -> Any:
         raise DataError(f"{place}: {error}") from None
 
 
-def _columns(source: "Source") -> Iterator[tuple[list[int], list[str], list[str]]]:
+def _columns(source: Validated) -> Iterator[tuple[list[int], list[str], list[str]]]:
     for batch in source.table.to_batches():
         yield batch["line"].to_pylist(), batch["text"].to_pylist(), batch["answer"].to_pylist()
 
 
-def _pair(source: "Source", line: int, prompt: Ids, answer: Sequence[int]) -> Draft:
+def _pair(source: Validated, line: int, prompt: Ids, answer: Sequence[int]) -> Draft:
     if not prompt:
         raise DataError(
             f"{source.name}, {source.reader.unit} {line}: the tokenizer gives no tokens for this prompt"
@@ -104,7 +102,7 @@ def _pair(source: "Source", line: int, prompt: Ids, answer: Sequence[int]) -> Dr
     return Draft(line, [*prompt, *answer], [False] * len(prompt) + [True] * len(answer))
 
 
-def _choices(source: "Source", tokens: Tokens, labels: Sequence[str], limit: int) -> Choices:
+def _choices(source: Validated, tokens: Tokens, labels: Sequence[str], limit: int) -> Choices:
     if missing := set(source.labels or ()) - set(labels):
         raise DataError(f"{source.name} has labels that this run does not know: {', '.join(sorted(missing))}")
     answers = [
@@ -122,7 +120,7 @@ def _choices(source: "Source", tokens: Tokens, labels: Sequence[str], limit: int
     return Choices(tuple(labels), tuple(answers))
 
 
-def _labelled(source: "Source", tokens: Tokens, choices: Choices, limit: int) -> Iterator[Draft]:
+def _labelled(source: Validated, tokens: Tokens, choices: Choices, limit: int) -> Iterator[Draft]:
     # The same room whatever the label: a prompt's length must not give its class away.
     room = limit - max(map(len, choices.answers))
     classes = {label: index for index, label in enumerate(choices.labels)}
@@ -132,13 +130,13 @@ def _labelled(source: "Source", tokens: Tokens, choices: Choices, limit: int) ->
             yield Draft(line, draft.ids, draft.supervised, classes[label], len(prompt) > room)
 
 
-def _completions(source: "Source", tokens: Tokens, limit: int) -> Iterator[Draft]:
+def _completions(source: Validated, tokens: Tokens, limit: int) -> Iterator[Draft]:
     for lines, texts, answers in _columns(source):
         for line, prompt, answer in zip(lines, tokens.opening(texts), tokens.following(answers), strict=True):
             yield fitted(_pair(source, line, prompt, tokens.ended(answer)), limit)
 
 
-def _conversations(source: "Source", chat: Chat) -> Iterator[Draft]:
+def _conversations(source: Validated, chat: Chat) -> Iterator[Draft]:
     for lines, texts, _ in _columns(source):
         for line, text in zip(lines, texts, strict=True):
             try:
@@ -147,12 +145,12 @@ def _conversations(source: "Source", chat: Chat) -> Iterator[Draft]:
                 raise DataError(f"{source.name}, {source.reader.unit} {line}: {error}") from None
 
 
-def _documents(source: "Source", tokens: Tokens) -> Iterator[Ids]:
+def _documents(source: Validated, tokens: Tokens) -> Iterator[Ids]:
     for _, texts, _ in _columns(source):
         yield from map(tokens.ended, tokens.opening([text for text in texts if text.strip()]))
 
 
-def _running(source: "Source", tokens: Tokens) -> Iterator[Ids]:
+def _running(source: Validated, tokens: Tokens) -> Iterator[Ids]:
     started = False
     for _, lines, _ in _columns(source):
         text = "".join(lines)

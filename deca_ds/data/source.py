@@ -1,25 +1,26 @@
 """A data file: recognised from its first rows, then validated whole and kept as memory-mapped Arrow."""
 
+__lazy_modules__ = ["deca_ds.data.encoding", "deca_ds.data.examples"]
+
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import pyarrow as pa
 
 from deca_ds.data.config import DataConfig
-from deca_ds.data.labels import LabelSet, all_labels
+from deca_ds.data.encoding import encode
+from deca_ds.data.examples import Examples
+from deca_ds.data.labels import LabelSet
 from deca_ds.data.readers import Reader, open_reader, reading
 from deca_ds.data.recognise import recognise, unused
 from deca_ds.data.rows import MAX_LINE, RowError, Rows
 from deca_ds.data.scratch import digest, shared_table
 from deca_ds.data.shapes import Shape
+from deca_ds.data.validated import Validated
 from deca_ds.errors import DataError
-
-if TYPE_CHECKING:
-    from deca_ds.data.examples import Examples
 
 log = logging.getLogger("deca_ds")
 
@@ -45,17 +46,8 @@ def check(path: str | os.PathLike[str], config: DataConfig) -> Shape:
     return shape
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Validated):
     """All rows of one file. The ranks of a host share one copy, which the first of them prepares."""
-
-    name: str
-    config: DataConfig
-    shape: Shape
-    reader: Reader
-    table: pa.Table
-    #: Identifies the content of `table`.
-    key: str
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], config: DataConfig) -> Self:
@@ -76,25 +68,14 @@ class Source:
             shape = _start(name, reader, config)[0]
         return cls(name, config, shape, reader, shared_table(key, SCHEMA, build), key)
 
-    def __len__(self) -> int:
-        return self.table.num_rows
-
-    @property
-    def labels(self) -> list[str] | None:
-        """This file's labels, sorted, under their names if names were given. None for other shapes."""
-        return all_labels(
-            [self.table["answer"].unique().to_pylist() if self.shape.kind == "labelled" else None]
-        )
-
     def encode(
         self, tokenizer: Any, labels: Sequence[str] | None = None, context: int | None = None
-    ) -> "Examples":
+    ) -> Examples:
         """Tokenize every row.
 
         `labels` is the list that all clients share (see `all_labels`); unset, it is this file's own.
         `context` is the model's `max_position_embeddings`, if it has one.
         """
-        from deca_ds.data.encoding import encode
 
         return encode(self, tokenizer, labels or self.labels, context)
 
