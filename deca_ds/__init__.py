@@ -1,23 +1,33 @@
 """Serverless full-parameter fine-tuning: block-wise Adam plus gossip between neighbours."""
 
-from importlib import import_module
-from typing import Any
+# So that `deca-ds --help` does not wait for torch.
+__lazy_modules__ = [
+    "deca_ds.config",
+    "deca_ds.errors",
+    "deca_ds.fast",
+    "deca_ds.integrations.sampling",
+    "deca_ds.integrations.startup",
+    "deca_ds.optimizer",
+    "deca_ds.simulation",
+    "deca_ds.world",
+]
 
-# Loaded on first use, so that `deca-ds --help` does not wait for torch.
-_HOMES = {
-    "DECA": "optimizer",
-    "DecaConfig": "config",
-    "DecaError": "errors",
-    "current_world": "world",
-    "fast_step": "fast",
-    "init_distributed": "integrations.startup",
-    "keep_in_step": "integrations.sampling",
-    "simulate": "simulation",
-}
-__all__ = list(_HOMES)
+from deca_ds.config import DecaConfig
+from deca_ds.errors import DecaError
+from deca_ds.fast import fast_step
+from deca_ds.integrations.sampling import keep_in_step
+from deca_ds.integrations.startup import init_distributed
+from deca_ds.optimizer import DECA
+from deca_ds.simulation import simulate
+from deca_ds.world import current_world
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__all__ = [
+    "DECA",
+    "DecaConfig",
+    "DecaError",
+    "current_world",
+    "fast_step",
+    "init_distributed",
+    "keep_in_step",
+    "simulate",
+]

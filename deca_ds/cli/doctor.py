@@ -1,9 +1,15 @@
 """`deca-ds doctor`: what is installed, and what this machine can run."""
 
+__lazy_modules__ = ["deca_ds.planning.installation", "deca_ds.sites.config", "deca_ds.sites.probe"]
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
+
+from deca_ds.planning.installation import examine
+from deca_ds.sites.config import read_site
+from deca_ds.sites.probe import examine_links
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,13 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from deca_ds.planning.installation import examine
-
     findings: Iterable[tuple[str, str, str]] = examine()
     if args.site:  # these import torch, which may be what is broken
-        from deca_ds.sites.config import read_site
-        from deca_ds.sites.probe import examine_links
-
         findings = chain(findings, examine_links(read_site(args.site), args.wait))
     problems = 0
     for state, subject, text in findings:

@@ -1,8 +1,12 @@
 """`deca-ds keys`: a new site's key and file."""
 
+__lazy_modules__ = ["deca_ds.sites.config"]
+
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+
+from deca_ds.sites.config import SECRET_FILE, SITE_FILE, create_site
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,7 +18,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from deca_ds.sites.config import SECRET_FILE, SITE_FILE, create_site
 
     entry = create_site(args.folder, args.name, args.address)
     print(f"Wrote {args.folder / SECRET_FILE}, which must stay with you, and {args.folder / SITE_FILE}.")

@@ -1,5 +1,7 @@
 """`deca-ds plan`: what a run will need, and whether it fits, without loading weights."""
 
+__lazy_modules__ = ["deca_ds.planning.advice", "deca_ds.planning.display", "deca_ds.planning.plan"]
+
 import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -9,6 +11,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from deca_ds.cli import train
 from deca_ds.config import read_json
 from deca_ds.errors import ConfigError
+from deca_ds.planning.advice import find_remedies
+from deca_ds.planning.display import as_json, as_text
+from deca_ds.planning.plan import Plan, Planner
 from deca_ds.training.resolve import resolve
 
 DOES_NOT_FIT = 2
@@ -43,10 +48,6 @@ def run(args: Namespace) -> int:
     if "data" not in stated and not (config.run.rounds or config.run.max_steps or config.run.passes):
         flags["rounds"] = 1
         config = resolve(flags, args.config)
-
-    from deca_ds.planning.advice import find_remedies
-    from deca_ds.planning.display import as_json, as_text
-    from deca_ds.planning.plan import Plan, Planner
 
     planner = Planner(config, gpu_memory, with_data="data" in stated)
 

@@ -1,19 +1,26 @@
 """`deca-ds preview`: examples exactly as they are trained, with the supervised tokens marked."""
 
+__lazy_modules__ = [
+    "deca_ds.data.examples",
+    "deca_ds.data.labels",
+    "deca_ds.data.source",
+    "deca_ds.training.pretrained",
+]
+
 import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deca_ds.cli.flags import add_settings, given
 from deca_ds.data.config import DataConfig
+from deca_ds.data.examples import Example, Examples
+from deca_ds.data.labels import all_labels
+from deca_ds.data.source import Source
 from deca_ds.errors import ConfigError
-
-if TYPE_CHECKING:
-    from deca_ds.data.examples import Example, Examples
-    from deca_ds.data.source import Source
+from deca_ds.training.pretrained import Pretrained
 
 OPEN, CLOSE = "⟦", "⟧"
 
@@ -29,16 +36,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from deca_ds.data.labels import all_labels
-    from deca_ds.data.source import Source
 
     if args.count < 0:
         raise ConfigError("--count cannot be negative")
     config = DataConfig.parse(given(args, DataConfig))
     sources = [Source.open(file, config) for file in args.data]
     labels = all_labels(source.labels for source in sources)
-
-    from deca_ds.training.pretrained import Pretrained
 
     model = Pretrained.open(args.model)
     for source in sources:
@@ -52,7 +55,7 @@ def run(args: Namespace) -> None:
             _show(f"--- {unit} {line}: {shown.lengths[index]} tokens", _marked(shown[index], model.tokenizer))
 
 
-def _summary(source: "Source", examples: "Examples") -> Iterator[str]:
+def _summary(source: Source, examples: Examples) -> Iterator[str]:
     lengths = examples.lengths
     yield f"{source.name}: {source.shape}"
     yield f"{len(source):,} rows give {len(examples):,} examples of {lengths.min()} to {lengths.max()} tokens"
@@ -62,7 +65,7 @@ def _summary(source: "Source", examples: "Examples") -> Iterator[str]:
         yield "labels: " + ", ".join(f"{label} ({count:,})" for label, count in counts.items())
 
 
-def _marked(example: "Example", tokenizer: Any) -> str:
+def _marked(example: Example, tokenizer: Any) -> str:
     # Decoded from the start each time: alone, a run of tokens can lose its leading space.
     marked, done, end = "", 0, 0
     for supervised, tokens in groupby(example.supervised):

@@ -1,5 +1,12 @@
 """`deca-ds selftest`: check the devices and the links between clients."""
 
+__lazy_modules__ = [
+    "deca_ds.training.launch",
+    "deca_ds.training.selftest",
+    "deca_ds.world",
+    "deca_ds.world.devices",
+]
+
 from argparse import ArgumentParser, Namespace
 from typing import Literal
 
@@ -8,6 +15,10 @@ from pydantic import Field
 from deca_ds import launcher
 from deca_ds.cli.flags import add_settings, given
 from deca_ds.config import Count, Settings
+from deca_ds.training.launch import launch
+from deca_ds.training.selftest import CHECKS
+from deca_ds.world import join
+from deca_ds.world.devices import count_gpus
 
 
 class SelftestConfig(Settings):
@@ -28,14 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int | None:
     config = SelftestConfig.parse(given(args, SelftestConfig))
     if launcher.discover().launcher is None:
-        from deca_ds.training.launch import launch
-        from deca_ds.world.devices import count_gpus
-
         shards = config.shards or max(1, count_gpus() // config.clients)
         return launch(args.argv, config.clients * shards, mpi=config.transport == "mpi")
-
-    from deca_ds.training.selftest import CHECKS
-    from deca_ds.world import join
 
     world = join(config.clients, config.shards, config.transport, config.timeout)
 

@@ -9,27 +9,33 @@ mine = split(examples, clients, dirichlet, seed)[client]  # where clients share 
 micro_batches, supervised, tokens = Batches(mine, batch_size, shard, shards, accumulation, seed).at(step)
 """
 
-from importlib import import_module
-from typing import Any
+# So that the command line can read the settings without waiting for Arrow or torch.
+__lazy_modules__ = [
+    "deca_ds.data.batches",
+    "deca_ds.data.config",
+    "deca_ds.data.examples",
+    "deca_ds.data.labels",
+    "deca_ds.data.partition",
+    "deca_ds.data.source",
+]
 
-# Loaded on first use, so that the command line can read the settings without waiting for Arrow or torch.
-_HOMES = {
-    "Batches": "batches",
-    "Choices": "labels",
-    "DataConfig": "config",
-    "Example": "examples",
-    "Examples": "examples",
-    "Source": "source",
-    "all_labels": "labels",
-    "check": "source",
-    "collate": "batches",
-    "hold_out": "partition",
-    "split": "partition",
-}
-__all__ = list(_HOMES)
+from deca_ds.data.batches import Batches, collate
+from deca_ds.data.config import DataConfig
+from deca_ds.data.examples import Example, Examples
+from deca_ds.data.labels import Choices, all_labels
+from deca_ds.data.partition import hold_out, split
+from deca_ds.data.source import Source, check
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__all__ = [
+    "Batches",
+    "Choices",
+    "DataConfig",
+    "Example",
+    "Examples",
+    "Source",
+    "all_labels",
+    "check",
+    "collate",
+    "hold_out",
+    "split",
+]

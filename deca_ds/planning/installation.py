@@ -1,5 +1,13 @@
 """Examines the packages, devices and launchers of this machine. It has to work where they are broken."""
 
+__lazy_modules__ = [
+    "deca_ds.training.defaults",
+    "deca_ds.training.launch",
+    "deca_ds.world.devices",
+    "torch",
+    "torch.distributed",
+]
+
 import os
 import platform
 import shutil
@@ -10,11 +18,16 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
+import torch
+import torch.distributed as dist
 from packaging.requirements import Requirement
 
 from deca_ds import launcher
 from deca_ds.errors import ConfigError
+from deca_ds.training.defaults import has_native_bfloat16
+from deca_ds.training.launch import threads_for
 from deca_ds.transport import mpi_library
+from deca_ds.world.devices import count_gpus, skip_gpu_search
 
 _LAUNCHERS = ("deepspeed", "torchrun", "accelerate", "mpiexec", "srun", "pdsh", "ssh")
 _MAIN_PACKAGES = ("torch", "deepspeed", "transformers", "accelerate", "datasets", "mpi4py")
@@ -57,12 +70,6 @@ def _packages() -> Iterator[Finding]:
 
 
 def _devices() -> Iterator[Finding]:
-    import torch
-    import torch.distributed as dist
-
-    from deca_ds.training.defaults import has_native_bfloat16
-    from deca_ds.training.launch import threads_for
-    from deca_ds.world.devices import count_gpus
 
     def bfloat16(device: torch.device) -> str:
         return (
@@ -103,10 +110,8 @@ def _devices() -> Iterator[Finding]:
 
 
 def _imports() -> Iterator[Finding]:
-    from deca_ds.world.devices import count_gpus
 
-    if not count_gpus():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns of what has just been said
+    skip_gpu_search()  # or DeepSpeed warns of what has just been said
     for module in ("deca_ds.training.start", "deca_ds.integrations.deepspeed_engine"):
         import_module(module)
     yield Finding("ok", "imports", "the trainer and the DeepSpeed engine load")

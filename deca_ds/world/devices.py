@@ -13,6 +13,12 @@ def count_gpus() -> int:
     return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
 
 
+def skip_gpu_search() -> None:
+    """Without a GPU, DeepSpeed would warn once in every process."""
+    if not count_gpus():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
 def claim(local_rank: int) -> torch.device:
     """The ranks of a host take its GPUs in turn."""
     if not count_gpus() or not torch.cuda.is_available():
