@@ -3,7 +3,7 @@
 import gc
 
 import datasets  # noqa: F401
-import deepspeed
+import deepspeed  # noqa: F401
 import hypothesis.strategies  # noqa: F401
 import pytest  # noqa: F401
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
@@ -11,7 +11,6 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import deca_ds.training.start  # noqa: F401
 
-deepspeed.ops.__compatible_ops__  # noqa: B018  (probes the CPU for over a second)
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand patterns
 # Or each rank's collector would visit, and so copy, every page of the libraries.
 gc.freeze()

@@ -6,10 +6,12 @@ Each command is one module of this package, listed in `COMMANDS`, with two funct
     def run(args: Namespace) -> int | None     # the exit code
 
 Beside its own arguments a command finds `args.local_rank` (the launcher's, or None) and `args.argv`.
-Only the chosen command is imported. It imports torch and the like inside `run`, so that `--help` is quick.
+Only the chosen command is imported. It lists torch and the like in `__lazy_modules__`, so that `--help` is quick.
 """
 
+import atexit
 import logging
+import os
 import sys
 import time
 import traceback
@@ -44,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         place = launcher.discover()
         args = _parse(list(sys.argv[1:] if argv is None else argv))
+        if argv is None and args.command == "train":
+            atexit.register(lambda: _skip_teardown(code))  # before the libraries' handlers, so it runs last
         code = import_module(f"deca_ds.cli.{args.command}").run(args) or 0
     except DecaError as error:
         # Most errors strike every rank, and a launcher ends the others once a host's first rank has exited.
@@ -53,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"deca-ds: error: {error}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         code = 130
-    except SystemExit as request:  # from --help, or from a user's script
+    except SystemExit as request:  # from --help, a forked rank, or a user's script
         code = int(bool(request.code))
         raise
     except Exception:
@@ -62,6 +66,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if code:
             launcher.report_failure()
     return code
+
+
+def _skip_teardown(code: int) -> None:
+    """Freeing the libraries' objects one by one takes seconds. MPI alone must finalize after that."""
+    if "mpi4py.MPI" not in sys.modules:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
 
 
 class _Parser(ArgumentParser):

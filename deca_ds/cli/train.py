@@ -1,5 +1,7 @@
 """`deca-ds train`: fine-tune a model on several clients."""
 
+__lazy_modules__ = ["deca_ds.training.checks", "deca_ds.training.start", "deca_ds.world.devices"]
+
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -7,10 +9,16 @@ from typing import Any
 
 from deca_ds import launcher
 from deca_ds.cli.flags import add_settings, given
+from deca_ds.cli.main import main
 from deca_ds.errors import ConfigError
 from deca_ds.layout import divide
-from deca_ds.training.config import GROUPS
+from deca_ds.training.checks import check_inputs
+from deca_ds.training.config import GROUPS, RunConfig
+from deca_ds.training.launch import launch
+from deca_ds.training.preload import DEEPSPEED, TRAINER, preload
 from deca_ds.training.resolve import resolve
+from deca_ds.training.start import run_rank, run_threads
+from deca_ds.world.devices import count_gpus, skip_gpu_search
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,19 +46,23 @@ def run(args: Namespace) -> int | None:
     if launched and not threads:
         if "torch" not in sys.modules:  # `join` checks this too, but only after seconds of imports
             divide(place.size, config.run.clients, config.run.sizes)
-
-        from deca_ds.training.start import run_rank
-
+        preload(*TRAINER)
         run_rank(config)
         return None
-
-    from deca_ds.training.checks import check_inputs
-
     check_inputs(config, range(config.run.clients))
-
-    from deca_ds.training.start import run_threads, start_ranks
-
     if not threads:
-        return start_ranks(config, args.argv)
+        return _start_ranks(config.run, args.argv)
+    preload(*TRAINER)
     run_threads(config)
     return None
+
+
+def _start_ranks(run: RunConfig, argv: list[str]) -> int:
+    preload("torch")
+    skip_gpu_search()
+    ranks = sum(run.sizes or [max(1, count_gpus() // run.clients)] * run.clients)
+    # On a GPU host the libraries may start CUDA as they load, and CUDA does not survive a fork.
+    if count_gpus() or run.transport == "mpi":
+        return launch(argv, ranks, mpi=run.transport == "mpi")
+    preload(*TRAINER, DEEPSPEED)
+    return launch(argv, ranks, main=main)

@@ -11,7 +11,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from deca_ds.checkpoint.base_model import BaseModelFiles
@@ -29,6 +28,7 @@ from deca_ds.training.engines import Engine
 from deca_ds.training.evaluation import Scores, evaluate
 from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.journal import Journal, Totals
+from deca_ds.training.launch import start_time
 from deca_ds.training.loop import Progress, train_steps
 from deca_ds.training.output import Output
 from deca_ds.training.pretrained import Pretrained
@@ -73,7 +73,7 @@ class Job:
         self.optimizer = self.engine.optimizer
         self.optimizer.check_weights()
         #: Seconds of this launch outside the training loop.
-        self._phases = {"start-up": time.time() - psutil.Process().create_time()}
+        self._phases = {"start-up": time.time() - start_time()}
         self.output, self._divergence = Output(run), Divergence(pretrained.vocabulary)
 
     def execute(self, interrupts: Interrupts) -> None:

@@ -1,18 +1,18 @@
 """Starting the ranks on this machine, for a command that no launcher started."""
 
-import base64
 import ctypes
-import json
+import math
 import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
@@ -20,45 +20,36 @@ from deca_ds.errors import ConfigError, DecaError
 
 _LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
-#: Keeps a rank that does not recognise its launcher from launching ranks in turn, without end.
+#: When the command was typed. It also keeps a rank that does not recognise its launcher from launching again.
 _MARK = "DECA_LAUNCHED"
+#: For ranks that were told to stop, which may save first.
+_STOP_SECONDS = 60
 
 
-def launch(argv: Sequence[str], ranks: int, *, mpi: bool = False) -> int:
-    """Run `deca-ds ARGV` on `ranks` ranks and return the exit code. No process outlives the call."""
+def launch(
+    argv: Sequence[str], ranks: int, *, mpi: bool = False, main: Callable[[Sequence[str]], int] | None = None
+) -> int:
+    """Run `deca-ds ARGV` on `ranks` ranks and return the exit code. No process outlives the call.
+
+    Given `main`, the ranks may be forks that call it, and so share this process's imports. CUDA must be unused.
+    """
     if _MARK in os.environ:
         raise ConfigError("mpiexec started this rank without saying which it is; use MPICH's or Open MPI's")
-    start = _mpiexec(ranks) if mpi else _deepspeed(ranks)
-    environment = {"OMP_NUM_THREADS": str(threads_for(ranks))} | dict(os.environ) | {_MARK: "1"}
-    environment.pop("SLURM_STEP_NUM_TASKS", None)  # the ranks are not the tasks of the step that this runs in
-    starter = psutil.Popen([*start, "deca_ds", *argv], env=environment, preexec_fn=_end_with_parent)
-    seen: set[psutil.Process] = set()
-    signalled = False
+    common = dict(os.environ) | {_MARK: str(start_time())}
+    common.pop("SLURM_STEP_NUM_TASKS", None)  # the ranks are not the tasks of the step that this runs in
+    command = [*(_mpiexec(ranks) if mpi else ()), sys.executable, "-u", "-m", "deca_ds", *argv]
+    environments = [common] if mpi else [common | variables for variables in _variables(ranks)]
+    if main and not mpi and sys.platform == "linux" and threading.active_count() == 1:
+        return _await([_fork(main, argv, environment) for environment in environments])
+    threads = {"OMP_NUM_THREADS": str(threads_for(ranks))}  # too late for a fork, which tells torch itself
+    return _await(
+        [psutil.Popen(command, env=threads | each, preexec_fn=_end_with_parent) for each in environments]
+    )
 
-    def forward(number: int, frame: FrameType | None) -> None:
-        nonlocal signalled
-        if not signalled:
-            signalled = True
-            starter.terminate()
 
-    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        while starter.poll() is None:
-            with suppress(psutil.Error, subprocess.TimeoutExpired):
-                seen.update(starter.children(recursive=True))
-                starter.communicate(timeout=1)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        for process in seen:
-            with suppress(psutil.Error):
-                process.kill()
-    # DeepSpeed's launcher exits with minus the signal that ended a rank, which has had no chance to say so.
-    if not signalled and 256 - starter.returncode in list(signal.Signals):
-        cause = signal.Signals(256 - starter.returncode)
-        hint = "; if memory ran out, lower --batch-size or raise --shards" * (cause == signal.SIGKILL)
-        raise DecaError(f"a rank was ended by {cause.name}{hint}. Add --resume to continue from a checkpoint")
-    return starter.returncode if starter.returncode >= 0 else 128 - starter.returncode
+def start_time() -> float:
+    """Of the command that launched this rank, or under another launcher of the rank itself."""
+    return float(os.environ.get(_MARK) or psutil.Process().create_time())
 
 
 def threads_for(sharers: int) -> int:
@@ -67,19 +58,64 @@ def threads_for(sharers: int) -> int:
     return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // sharers)
 
 
-def _deepspeed(ranks: int) -> list[str]:
-    """The launcher that `deepspeed` runs on each node. Its front end would read /job/hostfile and lose SIGTERM."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = [str(index) for index in range(ranks)] if visible is None else visible.split(",")
-    # One entry for each rank becomes CUDA_VISIBLE_DEVICES, which ends at the first entry that is no GPU.
-    slots = {"localhost": [*gpus, *["-1"] * ranks][:ranks]}
+def _variables(ranks: int) -> list[dict[str, str]]:
+    """What `deepspeed` or `torchrun` would tell each rank, after seconds of imports of their own."""
     with socket.create_server((_LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
-    return [
-        *(sys.executable, "-m", "deepspeed.launcher.launch", "--log_level=critical"),
-        f"--world_info={base64.urlsafe_b64encode(json.dumps(slots).encode()).decode()}",
-        *(f"--master_addr={_LOOPBACK}", f"--master_port={port}", "--module"),
-    ]
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    common = sizes | {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port)}
+    return [common | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks)]
+
+
+def _fork(
+    main: Callable[[Sequence[str]], int], argv: Sequence[str], environment: dict[str, str]
+) -> psutil.Process:
+    sys.stdout.flush()
+    # Python warns of the idle threads of Arrow, which is written to survive a fork.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child:
+        return psutil.Process(child)
+    _end_with_parent()
+    os.environ.clear()
+    os.environ.update(environment)
+    raise SystemExit(main(argv))
+
+
+def _await(running: list[psutil.Process]) -> int:
+    """A signal, or the failure of one process, stops them all."""
+    seen, code, deadline, signalled = set(running), 0, math.inf, False
+
+    def stop(*by_signal: object) -> None:
+        nonlocal deadline, signalled
+        if deadline == math.inf:
+            deadline, signalled = time.monotonic() + _STOP_SECONDS, bool(by_signal)
+            for process in running:
+                with suppress(psutil.Error):
+                    process.terminate()
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        while running and time.monotonic() < deadline:
+            for process in running:
+                with suppress(psutil.Error):
+                    seen.update(process.children(recursive=True))
+            ended, running = psutil.wait_procs(running, timeout=0.5)
+            # A rank that a signal ended is the cause of the others' errors, and its code is negative.
+            if code := code or min(filter(None, (process.returncode for process in ended)), default=0):
+                stop()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        for process in seen:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(running, timeout=_STOP_SECONDS)
+    if code < 0 and not signalled:
+        cause = signal.Signals(-code)
+        hint = "; if memory ran out, lower --batch-size or raise --shards" * (cause == signal.SIGKILL)
+        raise DecaError(f"a rank was ended by {cause.name}{hint}. Add --resume to continue from a checkpoint")
+    return 128 - code if code < 0 else code or int(bool(running))
 
 
 def _mpiexec(ranks: int) -> list[str]:
@@ -87,7 +123,7 @@ def _mpiexec(ranks: int) -> list[str]:
     for folders in (str(Path(sys.executable).parent), None):
         for name in ("mpiexec.gforker", "mpiexec"):
             if found := shutil.which(name, path=folders):
-                return [found, "-n", str(ranks), sys.executable, "-u", "-m"]
+                return [found, "-n", str(ranks)]
     raise ConfigError(
         "transport 'mpi' needs mpiexec: load your cluster's MPI module, or type `pip install mpich`"
     )

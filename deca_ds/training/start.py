@@ -1,9 +1,8 @@
-"""The three ways into a run: start a launcher, be one of its ranks, or run every client as a thread."""
+"""The two ways into a run: be one rank of a launch, or run every client as a thread."""
 
 import copy
 import logging
 import os
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.engines import Engine, TorchEngine, ZeroEngine
 from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.job import Job
-from deca_ds.training.launch import launch, threads_for
+from deca_ds.training.launch import threads_for
 from deca_ds.training.pretrained import Pretrained, load_model
 from deca_ds.world import World, devices, join, join_sites
 from deca_ds.world.agreement import require_same_program
@@ -27,14 +26,6 @@ logger = logging.getLogger("deca_ds")
 
 #: However many clients run as threads, their prefix caches together take this part of the device.
 _CACHE_SHARE = 16
-
-
-def start_ranks(config: TrainConfig, argv: Sequence[str]) -> int:
-    run = config.run
-    Pretrained.open(run.model)
-    ranks = sum(run.sizes or [max(1, devices.count_gpus() // run.clients)] * run.clients)
-    _skip_gpu_search()
-    return launch(argv, ranks, mpi=run.transport == "mpi")
 
 
 def run_rank(config: TrainConfig) -> None:
@@ -85,7 +76,7 @@ def _prepare(config: TrainConfig, leader: bool, sharers: int) -> None:
     """Share the host's cores, and let one rank do the talking."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads_for(sharers))
-    _skip_gpu_search()
+    devices.skip_gpu_search()
     transformers_logging.disable_progress_bar()
     if leader:
         for notice in config.notices:
@@ -93,9 +84,3 @@ def _prepare(config: TrainConfig, leader: bool, sharers: int) -> None:
     else:
         logger.setLevel(logging.WARNING)
         transformers_logging.set_verbosity_error()
-
-
-def _skip_gpu_search() -> None:
-    """Without a GPU, DeepSpeed would warn once in every process."""
-    if not devices.count_gpus():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")

@@ -107,10 +107,13 @@ def test_a_mistake_gives_one_line_before_anything_starts(inputs, tmp_path, mista
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", ["torch", "mpi"])
-def test_each_launcher_gives_the_model_that_threads_give(inputs, tmp_path, transport):
-    run = inputs | {"max_steps": 12}
-    start = ["deca-ds"] if transport == "mpi" else deepspeed(2)
+@pytest.mark.parametrize("launcher", ["fork", "spawn", "deepspeed", "mpi"])
+def test_each_launcher_gives_the_model_that_threads_give(inputs, tmp_path, launcher):
+    run, transport = inputs | {"max_steps": 12}, "mpi" if launcher == "mpi" else "torch"
+    # With a second thread the command starts its ranks afresh, as it does on a GPU host.
+    threaded = "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
+    starts = {"deepspeed": deepspeed(2), "spawn": ["python", "-c", f"{threaded}; import deca_ds.__main__"]}
+    start = starts.get(launcher, ["deca-ds"])
     with typed(tmp_path, [*start, *flags(**run, transport=transport, output=tmp_path / "ranks")]) as command:
         code, text = command.finish()
     assert code == 0, text
@@ -124,9 +127,10 @@ def test_a_killed_process_takes_the_others_with_it(inputs, tmp_path, victim):
     with typed(tmp_path, ["deca-ds", *flags(**inputs, output=tmp_path / "out", max_steps=3000)]) as command:
         command.wait_for("step 300/")
         processes = command.processes()
-        rank = next(process for process in processes if "--local_rank=1" in process.cmdline())
+        rank = psutil.Process(command.process.pid).children()[-1]
         (rank if victim == "rank" else command.process).send_signal(signal.SIGKILL)
         assert command.process.wait(120) != 0
         psutil.wait_procs(processes, 60)
-        assert "Traceback" not in command.finish()[1]
+        text = command.finish()[1]
+    assert "Traceback" not in text and ("a rank was ended by SIGKILL" in text) == (victim == "rank"), text
     assert not (tmp_path / "out" / "model").exists()
