@@ -1,7 +1,5 @@
 """Data orders under which clients draw different batches, and equally many of them."""
 
-__lazy_modules__ = ["datasets.fingerprint"]
-
 import logging
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +7,6 @@ from itertools import count, islice
 from math import ceil
 from typing import Any
 
-from datasets.fingerprint import Hasher
 from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
@@ -172,6 +169,8 @@ class ClientStream(IterableDataset[Any]):
 def client_stream(dataset: Any, world: World) -> ClientStream:
     """Collective. Clients whose streams begin alike divide the stream; any other reads all of its own."""
     beginning = list(islice(dataset, 8))
+    from datasets.fingerprint import Hasher  # not lazily, or on Python 3.12 `import deca_ds` would need it
+
     marks = {
         peer.client: mark
         for peer, mark in world.gather(Hasher.hash(beginning) if beginning else None).items()

@@ -3,16 +3,13 @@
 The engines get no monitor: each would write one client's loss, all of them under one name and into one place.
 """
 
-__lazy_modules__ = ["deepspeed.monitor.config", "deepspeed.monitor.monitor", "deca_ds.integrations.startup"]
+__lazy_modules__ = ["deca_ds.integrations.startup"]
 
 import re
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-from deepspeed.monitor.config import get_monitor_config
-from deepspeed.monitor.monitor import MonitorMaster
 
 from deca_ds.checkpoint import disk
 from deca_ds.config import read_json
@@ -48,6 +45,10 @@ class Monitors:
             if not self._sections[name].get("output_path"):
                 self._sections[name] |= {"output_path": str(folder / name)}
                 self._sections[name].setdefault("job_name", "")
+        # Not lazily, which on the Python 3.12 of GPU images would make every run need DeepSpeed.
+        from deepspeed.monitor.config import get_monitor_config
+        from deepspeed.monitor.monitor import MonitorMaster
+
         prepare_deepspeed()  # a client under FSDP2 has not yet
         try:
             self._master = MonitorMaster(get_monitor_config(self._sections))
