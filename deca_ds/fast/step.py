@@ -113,7 +113,7 @@ class FastStep:
         self._listen()
         inputs = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
         ids, labels, mask, positions = (inputs.get(name) for name in _BATCH)
-        if isinstance(ids, Tensor) and labels is not None:
+        if isinstance(ids, Tensor) and labels is not None and not ids.is_meta:  # as `plan` traces it
             check_token_ids(self.model, ids)
         # Without positions, a model that takes the plain step has no flat batch to unpack.
         concerned = self.is_fast or per_example or positions is not None
