@@ -50,7 +50,8 @@ class BaseModelFiles:
         self._config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not Path(name).is_dir():
             try:
-                snapshot_download(name, revision=folder.name, allow_patterns=_SIDE_FILES)
+                # It warns unless some file matches.
+                snapshot_download(name, revision=folder.name, allow_patterns=["config.json", *_SIDE_FILES])
             except Exception as error:  # the network's errors share no base class
                 logger.warning(f"The saved model gets only the cached side files of {name}: {error}")
         paths = [path for pattern in _SIDE_FILES for path in folder.glob(pattern) if path.is_file()]
@@ -63,10 +64,11 @@ class BaseModelFiles:
     def whole(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's tensors under the names that the base stores them by, with those that it dropped."""
         state, prefix = revert_weight_conversion(self._model, trained), f"{self._model.base_model_prefix}."
-        return self.dropped | {
+        named = {
             prefix + name if name not in self._names and prefix + name in self._names else name: tensor
             for name, tensor in state.items()
         }
+        return named | self.dropped
 
     def complete(self, folder: Path) -> None:
         """Add what `save_pretrained` has left out of `folder`."""
@@ -80,8 +82,16 @@ class BaseModelFiles:
                 (folder / name).write_bytes(content)
 
 
+def beside_the_text_model(model: PreTrainedModel) -> set[str]:
+    """The parameters of the towers that some causal models, such as Gemma 3, load. Text never reaches them."""
+    if model.config.get_text_config() is model.config:
+        return set()
+    text = set(map(id, chain(model.get_decoder().parameters(), model.get_output_embeddings().parameters())))
+    return {name for name, parameter in model.named_parameters() if id(parameter) not in text}
+
+
 def _unused(stored: Iterable[str], model: PreTrainedModel) -> list[str]:
-    """The tensors that `from_pretrained` found no place for. It does not report those that it expects to drop."""
+    """The tensors with no place in the text model. `from_pretrained` is silent on those that it expects to drop."""
     held = dict(
         chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
     )
@@ -94,7 +104,8 @@ def _unused(stored: Iterable[str], model: PreTrainedModel) -> list[str]:
         renamed = rename_source_key(key, renamings, converters, model.base_model_prefix, held)[0]
         return {renamed, rename_source_key(key, [], [], model.base_model_prefix, held)[0]}
 
-    unused = [key for key in stored if not (places(key) & held.keys() or key.endswith(_CONSTANTS))]
+    trained = held.keys() - beside_the_text_model(model)
+    unused = [key for key in stored if not (places(key) & trained or key.endswith(_CONSTANTS))]
     # Under ZeRO stage 3, transformers also keeps the conversions that it did not use, and would undo them.
     model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
     return unused

@@ -21,7 +21,7 @@ class ModelCard(BaseModel):
     #: The run's other settings.
     settings: dict[str, Any]
     #: On the run's evaluation examples. An exported checkpoint has none.
-    scores: dict[str, float] = {}
+    scores: dict[str, int | float] = {}
 
     def markdown(self) -> str:
         tags = {"library_name": "transformers", "pipeline_tag": "text-generation"}

@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
+from deca_ds.checkpoint.base_model import beside_the_text_model
 from deca_ds.data.examples import Examples
 from deca_ds.data.source import Source
 from deca_ds.errors import ConfigError, DataError
@@ -91,6 +92,8 @@ def load_model(run: RunConfig) -> PreTrainedModel:
 
 
 def prepare_model(model: PreTrainedModel, run: RunConfig) -> PreTrainedModel:
+    for name in beside_the_text_model(model):
+        model.get_parameter(name).requires_grad_(False)
     if run.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)

@@ -1,11 +1,13 @@
 """What a run may do to its output folder, and what it must leave alone."""
 
 import json
+import math
 import os
 import re
 import shutil
 import signal
 import sys
+import tarfile
 import tempfile
 from itertools import count
 from pathlib import Path
@@ -14,6 +16,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from deca_ds.errors import DivergedError
+from deca_ds.training.divergence import Divergence
+from tests.manual import ROOT
 from tests.ranks import run_ranks
 from tests.training.runs import (
     attempt,
@@ -107,6 +112,16 @@ def test_the_users_files_and_inputs_survive_resuming_and_overwriting(old, origin
     assert [(out / name).read_text() for name in names] == ["mine"] * len(names)
     assert contents(base) == contents(old["model"]) and Path(run["data"]).is_file()
     assert "7 steps" in (out / "model/README.deca-ds.md").read_text() and not list(out.rglob("*.kept-*"))
+
+
+def test_a_folder_of_the_released_version_is_overwritten_and_loses_nothing_else(originals, tmp_path):
+    with tarfile.open(ROOT / "tests/formats/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    out = tmp_path / "train-default"
+    (out / "model/notes.txt").write_text("mine")
+    train(1, originals[0] | NEW | {"output": out, "overwrite": True})
+    assert_replaced(out, originals[2])
+    assert {*contents(out / "model")} == {*contents(originals[2] / "model"), "notes.txt"}
 
 
 def test_a_file_that_the_user_has_edited_is_set_aside(old):
@@ -216,6 +231,18 @@ def test_divergence_stops_every_rank_and_cannot_be_exported(old, tmp_path):
     assert_untouched(old["output"], before)
     (exported,) = typed(["export", tmp_path / "new", "--output", tmp_path / "exported"])
     assert exported.code == 1 and "had diverged" in exported.text and not (tmp_path / "exported").exists()
+
+
+def test_a_loss_that_is_not_finite_or_far_worse_than_guessing_is_divergence_but_overfitting_is_not():
+    def check(training, evaluation):
+        divergence = Divergence(vocabulary=1000)
+        divergence.note_losses([training, math.nan])
+        divergence.check_end(sound_weights=True, before=3.0, after=evaluation)
+
+    check(0.01, 20.0)
+    for losses in [(0.01, math.nan), (0.01, math.inf), (20.0, 20.0), (0.01, 500.0)]:
+        with pytest.raises(DivergedError):
+            check(*losses)
 
 
 def _interrupted(run, at):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from tests.training.runs import (
     TOPICS,
@@ -152,6 +152,27 @@ def test_a_vision_tower_and_its_processor_come_back_from_train_and_export(inputs
     assert scores(inputs["eval_data"], tmp_path / "exported/model") == [
         pytest.approx(summary(tmp_path / "zero")["eval"], rel=1e-4)
     ]
+
+
+def test_a_tower_that_the_causal_model_loads_is_neither_trained_nor_rounded(inputs, tmp_path):
+    base, sizes = (
+        write_model(tmp_path / "base"),
+        {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2},
+    )
+    text = sizes | {"vocab_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+    vision = sizes | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    AutoModelForCausalLM.from_config(config).save_pretrained(base)
+    run = inputs | {"model": base, "clients": 1, "dtype": "bfloat16", "max_steps": 8, "layers_per_block": 1}
+    train(2, run | {"output": tmp_path / "run"})
+    before, after = load_file(base / "model.safetensors"), weights(tmp_path / "run")
+    assert after.keys() == before.keys()
+    same = {
+        name
+        for name in after
+        if torch.equal(after[name], before[name]) and after[name].dtype == torch.float32
+    }
+    assert same == {name for name in before if "language_model" not in name} != set()
 
 
 def test_other_dropped_tensors_and_licences_come_back_but_no_stale_copy_of_a_tied_one(inputs, tmp_path):

@@ -226,6 +226,19 @@ def test_hosts_with_no_common_disk_read_their_own_file_and_each_get_the_model(in
     assert len(summary(first)["prompt"]["answers"]) == 3
 
 
+def test_a_host_with_only_a_later_rank_of_a_client_has_its_checkpoints_overwritten_too(inputs, tmp_path):
+    hosts = [tmp_path / "first", tmp_path / "second"]
+    for host in hosts:
+        host.mkdir()
+    run = inputs | {"clients": 1, "output": "out", "overwrite": True}
+    for steps in (3, 2):
+        outcomes = run_ranks(2, _on_own_host, hosts, run | {"max_steps": steps, "save_every": steps})
+        assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
+    manifests = sorted(hosts[1].rglob("*.json"))
+    assert [path.relative_to(hosts[1]).parts[1] for path in manifests] == ["checkpoints"] * 2
+    assert [path.parent.name[:13] for path in manifests] == ["step-00000000", "step-00000002"]
+
+
 def test_lengths_presets_and_frozen_embeddings(inputs, tmp_path):
     run = inputs | {"transport": "local", "layers_per_block": 1}
     *_, short = train(
