@@ -66,17 +66,25 @@ class World:
         path, owner = Path(path), self._owner(Path(path))
         if remember:
             self._divided[path.expanduser().resolve()] = owner
-        return path if owner == self.local_client else path / f"client-{self.local_client}"
+        if owner == self.local_client:
+            return path
+        own = path / f"client-{self.local_client}"
+        # The script may itself have named that folder, which is then client 0's.
+        return (
+            self.own_path(own)
+            if self._divided.get(own.expanduser().resolve()) == 0 < self.local_client
+            else own
+        )
 
     def _owner(self, path: Path) -> int:
         """The client whose place this is. A folder of the user's that is named like a client's is client 0's."""
         path = Path(os.path.abspath(path.expanduser()))
         for folder in (path, *path.parents) if not self.site else ():
+            if folder.resolve() in self._divided:
+                return self._divided[folder.resolve()]
             named = re.fullmatch(r"client-(0|[1-9]\d*)", folder.name)
             if named and int(named[1]) < self.clients and folder.parent.resolve() in self._divided:
                 return int(named[1])
-            if folder.resolve() in self._divided:
-                return self._divided[folder.resolve()]
         return 0
 
     def saved_path(self, path: str | Path, pattern: str = "*") -> Path:

@@ -174,6 +174,7 @@ def test_a_client_that_is_left_alone_still_writes_its_own_weights(clients):
         ["/data/client-1/out"],
         ["client-1"],
         ["out", "out/client-1"],
+        ["out/client-1", "out"],
         ["out", "out/client-2/logs", "out/logs"],
         ["/data/client-1/out", "/data"],
     ],
