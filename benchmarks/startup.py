@@ -4,6 +4,7 @@ python benchmarks/startup.py --model EleutherAI/pythia-14m --data train.csv --ev
 """
 
 import argparse
+import os
 import shlex
 import statistics
 import subprocess
@@ -18,10 +19,11 @@ READY = "Length "
 
 
 def measure(command: list[str]) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as output:
+    with tempfile.TemporaryDirectory() as folder:
         start, lines = time.monotonic(), []
-        words = [*command, "--output", output]
-        with psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+        # With a TMPDIR of its own, a run cannot find the tokenized data that the last one left.
+        words, env = [*command, "--output", f"{folder}/run"], os.environ | {"TMPDIR": folder}
+        with psutil.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
             for line in run.stdout:
                 if line.startswith(READY):
                     break

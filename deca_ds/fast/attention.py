@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from deca_ds.fast import cpu_attention, kernels
 from deca_ds.fast.stream import Stream
@@ -10,6 +11,9 @@ from deca_ds.fast.stream import Stream
 Angles = tuple[Tensor, Tensor] | None
 
 
+@wrap_torch_function(
+    lambda stream, q, *_: (q,)
+)  # so that the mode in which `deca-ds plan` traces sees the call
 def attend(
     stream: Stream,
     q: Tensor,

@@ -1,6 +1,6 @@
 """The output head and cross-entropy in one, a few rows at a time, so that the full logits never exist.
 
-Torch's `linear_cross_entropy` does the same, but on a CPU it takes 1.5 to 5 times as long at equal chunks, holds
+Torch's `linear_cross_entropy` does the same, but on a CPU it takes 1.5 to 6 times as long at equal chunks, holds
 up to 8 times the memory in bf16, and rounds the losses to bf16.
 """
 

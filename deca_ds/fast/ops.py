@@ -23,7 +23,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """The operands of a matrix product, in the precision that autocast would give it."""
     device = tensors[0].device.type
-    if not torch.is_autocast_enabled(device):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     return tuple(x if x is None else x.to(torch.get_autocast_dtype(device)) for x in tensors)
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from inspect import unwrap
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from deca_ds.algorithm.blocks import find_layers
 from deca_ds.data.batches import IGNORED, MicroBatch
 from deca_ds.errors import ConfigError
-from deca_ds.fast import fast_step, layers
+from deca_ds.fast import fast_step
 from deca_ds.fast.attention import attend
 
 
@@ -62,11 +62,7 @@ def trace(model: Any, batch: MicroBatch, on_gpu: bool) -> Activations:
         inputs, predictions = {"input_ids": ids, "labels": ids}, ids.numel()
 
     def forward() -> None:
-        with (
-            _WithoutValues(on_gpu),
-            patch.object(torch, "is_autocast_enabled", lambda *_: False),  # which refuses the meta device
-            patch.object(layers, "attend", attend if on_gpu else _attend_as_a_cpu),
-        ):
+        with _WithoutValues(on_gpu):
             model(**inputs)
 
     model.requires_grad_(False).get_input_embeddings().requires_grad_(True)
@@ -124,12 +120,6 @@ def _saved_by_layer(
     return saved, entering
 
 
-def _attend_as_a_cpu(stream: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
-    """Its many small tiles would take long to trace, and leave nothing behind."""
-    dropout = settings[-1]
-    return attend(stream, q, k, v, *settings) if dropout else _KeepsItsInputs.apply(q.clone(), k.clone(), v)
-
-
 class _KeepsItsInputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
@@ -145,6 +135,13 @@ class _WithoutValues(TorchFunctionMode):
         self._on_gpu = on_gpu
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is attend:
+            _, q, k, v, *_, dropout = args
+            # A CPU's many small tiles would take long to trace, and leave nothing behind.
+            if not (self._on_gpu or dropout):
+                return _KeepsItsInputs.apply(q.clone(), k.clone(), v)
+            with self:
+                return unwrap(attend)(*args)
         if function is nn.functional.scaled_dot_product_attention:
             names = ("query", "key", "value", "attn_mask", "dropout_p")
             given = dict(zip(names, args, strict=False)) | (kwargs or {})
