@@ -79,6 +79,15 @@ def test_a_local_run_listens_on_loopback_and_saves_when_terminated(inputs, tmp_p
     assert distance(run["output"], tmp_path / "whole") == 0
 
 
+def test_ctrl_c_reaches_every_process_and_saves_once(inputs, tmp_path):
+    with typed(tmp_path, ["deca-ds", *flags(**inputs, output=tmp_path / "out", max_steps=400)]) as command:
+        command.wait_for("step 40/400")
+        for process in command.processes():
+            process.send_signal(signal.SIGINT)
+        code, text = command.finish()
+    assert code != 0 and text.count("interrupted, and saved at step") == 1 and "Traceback" not in text, text
+
+
 def test_ranks_that_the_clients_do_not_divide_give_one_message(inputs, tmp_path):
     with typed(tmp_path, [*deepspeed(3), *flags(**inputs, output=tmp_path / "out")]) as command:
         code, text = command.finish()
