@@ -53,14 +53,13 @@ def run(config: TrainConfig, mode: Mode, training: Examples, held_out: Examples,
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.startswith(layers))
     fast_step(model, frozen_int8=mode.int8)
-    settings = defaults.optimizer_settings(config, [len(training)], 0) | {"inner_steps": mode.inner_steps}
+    settings = defaults.optimizer_settings(config) | {"inner_steps": mode.inner_steps}
     optimizer = DECA(model, world=world, **settings)
     steps, batches = (
         len(optimizer.blocks) * mode.inner_steps,
         Batches(training, config.run.batch_size, seed=seed),
     )
     optimizer.fit(steps)
-    defaults.schedule_rate(config, optimizer, steps)
     model(**batches.at(0).micro_batches[0]).loss.backward()  # compiles
     optimizer.zero_grad()
     began = time.process_time()

@@ -158,10 +158,11 @@ class Trials:
         from transformers.integrations import HfDeepSpeedConfig
 
         from deca_ds.algorithm.blocks import plan_blocks
+        from deca_ds.config import DecaConfig
 
         model = self._model()
         shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        blocks = plan_blocks(model, shapes, layers_per_block=LAYERS_PER_BLOCK)
+        blocks = plan_blocks(model, shapes, DecaConfig(layers_per_block=LAYERS_PER_BLOCK))
         visit = max(1, self.steps // len(blocks))
         config = self._config(3, deca=False) | {"zero_allow_untested_optimizer": True}
         detected = HfDeepSpeedConfig(config)  # while this lives, BAdam sees ZeRO-3; also when it is imported

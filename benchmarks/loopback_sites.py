@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -16,7 +17,9 @@ from deca_ds.sites.config import SITE_FILE, create_site
 class Wires:
     """Relays every connection. Those of the sites in `cut` fall silent, as when a cable is pulled."""
 
-    def __init__(self) -> None:
+    def __init__(self, delay: float = 0) -> None:
+        """`delay` is the seconds that every byte takes."""
+        self._delay = delay
         self.cut: set[int] = set()
 
     def to(self, address: str, ends: set[int]) -> str:
@@ -38,12 +41,18 @@ class Wires:
         return f"{host}:{listener.getsockname()[1]}"
 
     def _carry(self, source: socket.socket, target: socket.socket, ends: set[int]) -> None:
-        with suppress(OSError):
+        def deliver(data: bytes, due: float) -> None:
+            time.sleep(max(0, due - time.monotonic()))
+            target.sendall(data)
+
+        with suppress(OSError), ThreadPoolExecutor(1) as line:
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(2**20):
                 while ends & self.cut:
                     time.sleep(0.05)
-                target.sendall(data)
+                line.submit(deliver, data, time.monotonic() + self._delay) if self._delay else target.sendall(
+                    data
+                )
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
         source.close()

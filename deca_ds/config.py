@@ -15,7 +15,9 @@ Count = Annotated[int, Field(ge=1)]
 #: Two bits are too few for the closing average, whose coding error no later message makes up for.
 ClosingCompression = Literal["none", "int8", "int4"]
 Compression = Literal[ClosingCompression, "int2"]
-Signal = Literal["tracking", "paper", "none"]
+Signal = Literal["exact", "tracking", "paper", "none"]
+Decay = Literal["linear", "cosine", "constant"]
+Weighting = Literal["equal", "examples"]
 GraphName = Literal[
     "ring", "complete", "torus", "star", "bipartite", "erdos-renyi", "exponential", "one-peer-exponential"
 ]
@@ -24,6 +26,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
         "signal": "paper",
+        "lr": 5e-5,
+        "betas": (0.9, 0.999),
         "closing_average": False,
         "fit_schedule": False,
         "inner_steps": 48,
@@ -35,9 +39,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gossip_every": 10,
         "stagger": True,
         "signal": "none",
-        "betas": (0.5, 0.999),  # momentum carries a client on towards its own data between gossips
     },
 }
+_GOSSIP_SETTINGS = ("gossip_every", "stagger", "compression", "closing_average", "closing_compression")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -99,19 +103,28 @@ class DecaConfig(Settings):
     preset: Literal["default", "paper", "wan"] = Field(
         "default", description="`paper` is the published rule; `wan` saves traffic on slow links."
     )
-    lr: float = Field(5e-5, ge=0, description="Peak learning rate.")
-    betas: tuple[Beta, Beta] = Field(
-        (0.9, 0.999),
-        description="Decay of Adam's two moments. Unset in `train`: 0.5 0.999, except under `paper`.",
+    lr: float | None = Field(
+        None,
+        ge=0,
+        description="Peak learning rate. Unset: 0.0025 / sqrt(hidden size), or 5e-5 for want of one.",
     )
+    lr_schedule: Decay | None = Field(
+        None,
+        description="Decay after a 10% warm-up, or neither. Unset: linear; in a script, only if `lr` is unset too.",
+    )
+    # Moments start anew at each visit, and a long memory would give its first gradients much of a short visit.
+    betas: tuple[Beta, Beta] = Field((0.5, 0.999), description="Decay of Adam's two moments.")
     eps: float = Field(1e-8, gt=0, description="Added to Adam's denominator.")
     weight_decay: float = Field(0.0, ge=0, description="Decoupled weight decay, on the active block.")
     max_grad_norm: float = Field(
-        0.0, ge=0, description="Clip each client's gradient of the active block to this norm; 0 is off."
+        0.0,
+        ge=0,
+        description="Clip the block's gradient to this norm: the clients' sum, or under gossip each one's. 0 is off.",
     )
     signal: Signal = Field(
-        "tracking",
-        description="What keeps clients with unlike data together: gradient tracking, the published BMA, or nothing.",
+        "exact",
+        description="The rule: one sum of all gradients, or gossip with gradient tracking, with the published BMA, "
+        "or with neither. Unset beside a setting of gossip: `tracking`.",
     )
     consensus_betas: tuple[Beta, Beta] = Field(
         (0.9, 0.999), description="One minus the `paper` signal's weight in each moment."
@@ -135,7 +148,7 @@ class DecaConfig(Settings):
         description="Your own blocks, in order: for each, names or glob patterns of modules or parameters.",
     )
 
-    topology: GraphName | OwnGraph = Field("ring", description="Who gossips with whom.")
+    topology: GraphName | OwnGraph = Field("ring", description="Which clients are neighbours.")
     gossip_every: Count = Field(
         1, description="Gossip at every k-th inner step. Under tracking, weights go at most every second."
     )
@@ -147,7 +160,11 @@ class DecaConfig(Settings):
     closing_average: bool = Field(True, description="Average a block over all clients when its visit ends.")
     closing_compression: ClosingCompression = Field("none", description="Coding of the closing average.")
     overlap: bool = Field(
-        False, description="Let `step()` return while gossip is in flight. `fast_step` turns this on."
+        False, description="Let `step()` return while the exchange is in flight. `fast_step` turns this on."
+    )
+    weighting: Weighting | None = Field(
+        None,
+        description="How clients count. Unset: by their examples if every gradient is summed or tracked, else equally.",
     )
     client_weight: float = Field(1.0, gt=0, description="How much this client counts beside the others.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seed of random graphs and random rounding.")
@@ -161,22 +178,33 @@ class DecaConfig(Settings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        if self.signal == "exact" and (name := self._gossip_setting()):
+            if "signal" in self.model_fields_set:
+                raise ValueError(
+                    f"{name} belongs to gossip, and 'signal' = 'exact' sums the gradients instead; drop one of them"
+                )
+            object.__setattr__(self, "signal", "tracking")
         if self.compressed and not self.closing_average:
             raise ValueError(
                 "compression codes differences from a start that all clients share, which needs "
                 "'closing_average'; turn that on (preset 'paper' turns it off), or drop the compression"
             )
-        if self.stagger and (self.signal != "none" or not self.closing_average):
-            raise ValueError("'stagger' (preset 'wan') needs 'signal' = 'none' and the 'closing_average'")
+        if self.stagger and (self.signal == "paper" or not self.closing_average):
+            raise ValueError(
+                "'stagger' (preset 'wan') needs the 'closing_average', and another 'signal' than 'paper'"
+            )
         return self
 
-    def tracks(self, clients: int) -> bool:
-        return self.signal == "tracking" and clients > 1
-
-    @property
-    def mixes_every_gradient(self) -> bool:
-        """A client's weight can then scale its gradient. Otherwise its own Adam would undo the scale."""
-        return self.signal == "tracking" and self.gossip_every == 1
+    def _gossip_setting(self) -> str | None:
+        matrix = isinstance(self.topology, OwnGraph) and self.topology.matrix
+        if self.topology == "one-peer-exponential" or (
+            matrix and matrix != [*map(list, zip(*matrix, strict=False))]
+        ):
+            return "a directed 'topology'"
+        fields = type(self).model_fields
+        return next(
+            (f"'{name}'" for name in _GOSSIP_SETTINGS if getattr(self, name) != fields[name].default), None
+        )
 
     @property
     def compressed(self) -> bool:

@@ -92,7 +92,7 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         ]
 
     def with_clients(rows: list[Row]) -> list[Row]:
-        return [replace(row, clients=row.trial.method == "default" and bool(row.searched)) for row in rows]
+        return [replace(row, clients=row.trial.method == "tracking") for row in rows]
 
     def wan(task: str, method: str) -> Row:
         """With the package's own R and batch size, on which the bytes and the drift depend."""
@@ -106,9 +106,9 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
     signals = ("no-bma", "published", "unit-norm", "local", "gradient-units", "diffusion")
     graphs = ("erdos-renyi", "bipartite", "one-peer-exponential")
     return {
-        "ag_news": with_clients(main_methods(base)),
+        "ag_news": [*main_methods(base), *with_clients([row("tracking")])],
         "skew": [
-            *with_clients([*map(skewed, ("default", "paper", "no-bma", "lora"))]),
+            *with_clients([*map(skewed, ("default", "tracking", "paper", "no-bma", "lora"))]),
             skewed("default", "DECA, `--weighting equal`", flags={"weighting": "equal"}),
         ],
         "tfns": main_methods(tfns),
@@ -127,13 +127,16 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         "small_gradients": [row(method, small_gradients=True) for method in ("default", "paper")],
         "variations": [
             row("default", "even split", dirichlet=None),
-            *(row("default", f"graph: {graph}", flags={"topology": graph}) for graph in graphs),
+            *(
+                row("tracking", f"tracking on the graph {graph}", flags={"topology": graph})
+                for graph in graphs
+            ),
             *(row("default", f"R = {r}", flags={"inner_steps": r}) for r in (VISIT // 4, VISIT // 2)),
             *(row("default", f"layers a block: {n}", flags={"layers_per_block": n}) for n in (1, 3)),
             row("default", "`betas` (0.9, 0.999)", flags=MOMENTUM),
             row("default", "clipping at 1", flags={"max_grad_norm": 1.0}),
             row("default", "`--weighting equal`", flags={"weighting": "equal"}),
-            row("default", "int4 gossip", flags={"compression": "int4"}),
+            row("tracking", "tracking with int4 gossip", flags={"compression": "int4"}),
         ],
         "larger_model": [
             Row(METHODS[method].title, replace(larger, method=method), replace(base, method=method))

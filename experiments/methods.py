@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from deca_ds.rules import Rule
+from experiments import rules
 from experiments.adapters import add_adapters, add_lora
 
 NEVER = 10**9
@@ -30,8 +32,8 @@ class Method:
     #: One client has all the data, and the batches of all.
     central: bool = False
     adapt: Callable[[nn.Module], None] | None = None
-    #: A key of `signals.READINGS`.
-    reading: str | None = None
+    #: In place of the one that `signal` names.
+    rule: type[Rule] | None = None
     #: Steps between exact averages that keep Adam's moments.
     average_every: int | None = None
     #: Gossip and averages mix LoRA's products, not its factors.
@@ -43,16 +45,17 @@ class Method:
 
 
 METHODS = {
-    "default": Method("DECA default", keeps_clients=True),
+    "default": Method("DECA default"),
+    "tracking": Method("gradient tracking", {"signal": "tracking"}, keeps_clients=True),
     "paper": Method("DECA `paper`", _PAPER, keeps_clients=True),
     "wan": Method("DECA `wan`", {"preset": "wan"}),
     "no-bma": Method("no signal", {"signal": "none"}),
     "paper-no-bma": Method("`paper` without BMA", _PAPER | {"signal": "none"}),
     "published": Method("BMA as published", _BMA),
-    "unit-norm": Method("BMA at unit norm", _BMA, reading="unit norm"),
-    "local": Method("local minus aggregated, unit norm", _BMA, reading="local minus aggregated"),
-    "gradient-units": Method("local minus aggregated, gradient units", _BMA, reading="gradient units"),
-    "diffusion": Method("exact diffusion", _BMA, reading="exact diffusion"),
+    "unit-norm": Method("BMA at unit norm", _BMA, rule=rules.UnitNorm),
+    "local": Method("local minus aggregated, unit norm", _BMA, rule=rules.LocalMinusAggregated),
+    "gradient-units": Method("local minus aggregated, gradient units", _BMA, rule=rules.GradientUnits),
+    "diffusion": Method("exact diffusion", _BMA, rule=rules.ExactDiffusion),
     "lora": Method("decentralized LoRA", _ADAMW, 4, adapt=add_lora, average_every=VISIT),
     "lora-0.9": Method(
         "decentralized LoRA, `betas` (0.9, 0.999)", _ADAMW | MOMENTUM, 4, adapt=add_lora, average_every=VISIT

@@ -42,7 +42,7 @@ class Study:
             outcome = train(trial, self._workload(trial), config)
             own = outcome.own if METHODS[trial.method].keeps_clients else []
             torch.save({"agreed": outcome.agreed, "own": own}, config.run.output / "weights.pt")
-            return {"lr": config.run.lr, "cpu_seconds": outcome.cpu_seconds} | asdict(outcome.totals)
+            return {"lr": config.optimizer.lr, "cpu_seconds": outcome.cpu_seconds} | asdict(outcome.totals)
 
         return self._kept(trial, "cost", run)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from deca_ds import DECA, fast_step, simulate
 from deca_ds.data import Batches, Examples, split
+from deca_ds.optimizer.rates import default_rate
 from deca_ds.training import defaults
 from deca_ds.training.config import Dtype, TrainConfig
 from deca_ds.training.evaluation import evaluate
@@ -21,7 +22,6 @@ from deca_ds.training.resolve import resolve
 from deca_ds.world import World, local_worlds
 from experiments.adapters import mix_products
 from experiments.methods import METHODS, NEVER, Method
-from experiments.signals import reading
 from experiments.tasks import TASKS, Workload
 
 Weights = dict[str, Tensor]
@@ -57,7 +57,7 @@ class Trial:
             "batch_size": task.batch_size,
             "max_steps": self.steps,
             "seed": self.seed,
-            "lr": defaults.learning_rate(hidden_size) * 2**self.doublings,
+            "lr": default_rate(hidden_size) * 2**self.doublings,
         }
         flags |= method.flags | self.flags
         if flags.get("inner_steps") == NEVER:
@@ -98,12 +98,13 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
             return {name: model.get_parameter(name).detach().clone() for name in names}
 
         fast_step(model, cache_bytes=0)
-        settings = defaults.optimizer_settings(config, list(map(len, parts)), world.client)
-        optimizer = DECA(model, world=world, **settings)
+        settings = defaults.optimizer_settings(config)
+        if method.rule:
+            del settings["signal"]
+        optimizer = DECA(model, world=world, rule=method.rule, **settings)
+        optimizer.weigh(len(parts[world.client]))
         if trial.small_gradients:
-            norm = optimizer.config.lr * math.sqrt(optimizer.blocks[0].size)
-            optimizer.config = optimizer.config.model_copy(update={"max_grad_norm": norm})
-        defaults.schedule_rate(config, optimizer, trial.steps)
+            optimizer.fit(trial.steps, max_grad_norm=optimizer.lr * math.sqrt(optimizer.blocks[0].size))
         batches = Batches(parts[world.client], run.batch_size, seed=run.seed)
         output, totals = Output(run), Totals()
         output.writes = world.is_leader
@@ -128,8 +129,7 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
         journal.count_last_bytes()
         return Outcome(weights(), [own], totals, time.process_time() - began)
 
-    with reading(method.reading):
-        outcomes = simulate(model, run.clients, client)
+    outcomes = simulate(model, run.clients, client)
     return outcomes[0]._replace(own=[outcome.own[0] for outcome in outcomes])
 
 

@@ -4,7 +4,13 @@ import copy
 
 import torch
 
-LINES = ("m", "v", "m_correction", "v_correction", "adam", "gossip", "signal", "bma_m", "bma_v", "reset")
+_ADAM = ("m", "v", "m_correction", "v_correction", "adam", "reset")
+#: The lines of each rule, as `without` names them.
+LINES = {
+    "paper": (*_ADAM, "gossip", "signal", "bma_m", "bma_v"),
+    "tracking": (*_ADAM, "gossip", "track", "correction", "leak", "closing"),
+    "exact": (*_ADAM, "sum", "shares", "clip", "clip_after_sum"),
+}
 
 
 def ring(clients):
@@ -30,7 +36,8 @@ def train(
     steps,
     inner_steps,
     lr,
-    paper,
+    rule,
+    shares=None,
     eps=1e-8,
     clip=None,
     group_of=None,
@@ -39,10 +46,21 @@ def train(
     """Return each client's fp32 weights. `loss_of(model, client, step)` is a client's loss.
 
     A block maps parameter names to slices of rows. `group_of(name)` gives a factor on `lr` and a weight decay.
+    Under "exact", each client is the one that has all batches, and whose loss is their mean weighted by `shares`.
     `without` leaves one line of the rule out.
     """
-    a1, a2, b1, b2 = 0.9, 0.999, 0.9, 0.999
+    paper, exact, tracking = (rule == name for name in ("paper", "exact", "tracking"))
+    a1, a2, b1, b2 = 0.9 if paper else 0.5, 0.999, 0.9, 0.999
     clients = range(len(weights))
+    shares = [1] * len(weights) if shares is None or without == "shares" else shares
+
+    def gradient(own, block, loss, limit):
+        parameters = dict(own.named_parameters())
+        found = torch.autograd.grad(loss, [parameters[name] for name in block], materialize_grads=True)
+        g = {name: grad.float()[block[name]] for name, grad in zip(block, found, strict=True)}
+        norm = sum(part.square().sum() for part in g.values()).sqrt()
+        return {name: part * min(1, limit / (norm + 1e-6)) if limit else part for name, part in g.items()}
+
     models = [copy.deepcopy(model) for _ in clients]
     x = [{name: p.detach().float().clone() for name, p in model.named_parameters()} for _ in clients]
     m, v, c = ([{name: torch.zeros_like(p) for name, p in own.items()} for own in x] for _ in range(3))
@@ -54,22 +72,27 @@ def train(
             with torch.no_grad():
                 for name, parameter in parameters.items():
                     parameter.copy_(x[i][name])
+            if without == "clip_after_sum":
+                each = [gradient(models[i], block, loss_of(models[i], j, step), clip) for j in clients]
+                grads.append(
+                    {name: sum(shares[j] * each[j][name] for j in clients) / sum(shares) for name in block}
+                )
+                continue
             loss = loss_of(models[i], i, step)
-            found = torch.autograd.grad(loss, [parameters[name] for name in block], materialize_grads=True)
-            g = {name: grad.float()[block[name]] for name, grad in zip(block, found, strict=True)}
-            norm = sum(part.square().sum() for part in g.values()).sqrt()
-            grads.append(
-                {name: part * min(1, clip / (norm + 1e-6)) if clip else part for name, part in g.items()}
-            )
+            if exact and without != "sum":
+                loss = sum(shares[j] * loss_of(models[i], j, step) for j in clients) / sum(shares)
+            grads.append(gradient(models[i], block, loss, None if without == "clip" else clip))
         for name, rows in block.items():
             factor, decay = group_of(name) if group_of else (1, 0)
             rate, decayed, half, root = lr * factor, [], [], []
             used = [grads[i][name] for i in clients]
-            if not paper:
-                y = [used[i] + (c[i][name][rows] if r else 0) for i in clients]
+            if tracking and without != "track":
+                y = [used[i] + (c[i][name][rows] if r and without != "correction" else 0) for i in clients]
                 for i in clients:
                     mixed = sum(weights[i][j] * (y[j] - y[i]) for j in clients) * (r < inner_steps - 1)
-                    c[i][name][rows] = 0.95 * ((c[i][name][rows] if r else 0) + mixed)
+                    c[i][name][rows] = (1 if without == "leak" else 0.95) * (
+                        (c[i][name][rows] if r else 0) + mixed
+                    )
                     used[i] = y[i] + mixed
             for i in clients:
                 g, mi, vi = used[i], m[i][name][rows], v[i][name][rows]
@@ -83,7 +106,7 @@ def train(
                 decayed.append(x[i][name][rows] * (1 - rate * decay))
                 half.append(decayed[i] if without == "adam" else decayed[i] - rate * m_hat / root[i])
             for i in clients:
-                gossips = without != "gossip" and (paper or r % 2)
+                gossips = without != "gossip" and (paper or (tracking and r % 2))
                 pull = sum(weights[i][j] * (half[j] - half[i]) for j in clients) * gossips
                 mixed = half[i] + pull
                 h = (mixed - decayed[i]) * (without != "signal")
@@ -92,7 +115,7 @@ def train(
                 if paper and without != "bma_v":
                     v[i][name][rows] = b2 * v[i][name][rows] + (1 - b2) * h * h
                 x[i][name][rows] = mixed
-            if not paper and r == inner_steps - 1:
+            if tracking and r == inner_steps - 1 and without != "closing":
                 mean = average(x)[name][rows]
                 for i in clients:
                     x[i][name][rows] = mean

@@ -80,12 +80,12 @@ def groups(model, lr):
 
 
 def expected(
-    model, clients, steps, *, paper=False, parts=1, settings=SETTINGS, graph=reference.ring, **options
+    model, clients, steps, *, rule="exact", parts=1, settings=SETTINGS, graph=reference.ring, **options
 ):
-    rule = {key: settings[key] for key in ("lr", "eps", "inner_steps")}
+    rates = {key: settings[key] for key in ("lr", "eps", "inner_steps")}
     weights = graph(clients)
     return reference.train(
-        model, loss_of, blocks(model, parts), weights, steps=steps, paper=paper, **rule, **options
+        model, loss_of, blocks(model, parts), weights, steps=steps, rule=rule, **rates, **options
     )
 
 

@@ -10,6 +10,7 @@ from itertools import groupby
 from torch import nn
 
 from deca_ds.algorithm.pieces import Piece
+from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
 
 LAYERS_PER_BLOCK = 2
@@ -79,19 +80,13 @@ def enclosing(name: str, modules: Collection[str]) -> str | None:
 
 
 def plan_blocks(
-    model: nn.Module,
-    shapes: Mapping[str, tuple[int, ...]],
-    *,
-    layers_per_block: int | None = None,
-    max_block_size: int | None = None,
-    capacity: int | None = None,
-    total_steps: int | None = None,
-    own: Sequence[Sequence[str]] | None = None,
+    model: nn.Module, shapes: Mapping[str, tuple[int, ...]], config: DecaConfig, capacity: int | None = None
 ) -> list[Block]:
     """Put each element of the parameters in `shapes` (the trainable ones, in model order) in one block.
 
     `capacity` is the largest block that fits the device; it holds where `max_block_size` is not given.
     """
+    layers_per_block, max_block_size, own = config.layers_per_block, config.max_block_size, config.blocks
     pieces = [Piece(name, shape) for name, shape in shapes.items() if math.prod(shape)]
     if not pieces:
         raise ConfigError("the model has no trainable parameters; unfreeze those that should be trained")
@@ -111,8 +106,9 @@ def plan_blocks(
 
     count = layers_per_block or min(LAYERS_PER_BLOCK, fitting)
     blocks = plan(count)
-    if layers_per_block is None and total_steps:
-        while len(blocks) * FEWEST_STEPS > total_steps and count < min(fitting, len(layers)):
+    if layers_per_block is None and config.total_steps:
+        fewest = min(FEWEST_STEPS, config.inner_steps or FEWEST_STEPS)
+        while len(blocks) * fewest > config.total_steps and count < min(fitting, len(layers)):
             count += 1
             blocks = plan(count)
     return blocks

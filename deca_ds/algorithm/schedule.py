@@ -1,13 +1,11 @@
 """Which block is active at each step, and how far along its own training it is."""
 
-import copy
-import warnings
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from typing import NamedTuple, Self
 
 INNER_STEPS = 48
+_WARM_UP = 0.1
 
 
 class Position(NamedTuple):
@@ -57,16 +55,14 @@ class Schedule:
         return min(int(progress * self.total_steps), self.total_steps - 1)
 
 
-def tabulate_rates(scheduler: Any, groups: list[dict[str, Any]], steps: int) -> np.ndarray:
-    """Each group's learning rate at each of the scheduler's next `steps` steps. Leaves both as they were."""
-    state, settings = copy.deepcopy(scheduler.state_dict()), [dict(group) for group in groups]
-    rates = np.empty((steps, len(groups)))
-    with warnings.catch_warnings(action="ignore"):  # about stepping the scheduler before the optimizer
-        for step in range(steps):
-            if step:
-                scheduler.step()
-            rates[step] = [float(group["lr"]) for group in groups]
-    scheduler.load_state_dict(state)
-    for group, saved in zip(groups, settings, strict=True):
-        group.update(saved)
-    return rates
+def warm_up_steps(steps: int) -> int:
+    return max(1, round(_WARM_UP * steps))
+
+
+def rate_factor(decay: str, steps: int, step: int) -> float:
+    """The share of the peak learning rate: a warm-up, then a linear or cosine decay."""
+    warm_up = warm_up_steps(steps)
+    if step < warm_up:
+        return (step + 1) / warm_up
+    done = (step - warm_up) / max(1, steps - warm_up)
+    return 1 - done if decay == "linear" else (1 + math.cos(math.pi * done)) / 2

@@ -1,9 +1,9 @@
-"""Who gossips with whom, and with what mixing weights."""
+"""Which clients are neighbours, their mixing weights, and the trees along which they sum."""
 
 import math
 import random
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 import networkx as nx
 import numpy as np
@@ -15,6 +15,30 @@ from deca_ds.errors import ConfigError
 Weight = Callable[[int, int, int], float]
 
 _TOLERANCE = 1e-6  # of a row or column sum of the user's matrix
+_MOST_ROOTS = 64
+
+
+class Tree:
+    """Shortest paths to a root."""
+
+    def __init__(self, graph: nx.Graph, root: int) -> None:
+        self._graph, self._root = graph, root
+        self.depths: dict[int, int] = nx.single_source_shortest_path_length(graph, root)
+        self.height = max(self.depths.values())
+        self.parent, self.children = cache(self._parent), cache(self._children)
+
+    def _parent(self, client: int) -> int | None:
+        # Where there is a choice, it varies, so that no neighbour passes on everybody's messages.
+        nearer = self._at(client, -1)
+        return nearer[(self._root + client) % len(nearer)] if nearer else None
+
+    def _children(self, client: int) -> list[int]:
+        return [other for other in self._at(client, 1) if self.parent(other) == client]
+
+    def _at(self, client: int, deeper: int) -> list[int]:
+        return sorted(
+            other for other in self._graph[client] if self.depths[other] == self.depths[client] + deeper
+        )
 
 
 class Topology:
@@ -25,6 +49,7 @@ class Topology:
 
     def __init__(self, graph: nx.Graph, weight: Weight, period: int = 1) -> None:
         self.clients: int = len(graph)
+        self.members: list[int] = sorted(graph)
         self.period = period
         self.max_degree: int = max(degree for _, degree in graph.degree)
         self._graph = graph
@@ -49,6 +74,14 @@ class Topology:
 
     def children(self, client: int) -> list[int]:
         return [j for j in self.neighbours(client) if self._parents.get(j) == client]
+
+    @cached_property
+    def trees(self) -> list[Tree]:
+        """The shallowest: one from each client of a ring or a complete graph, and only the hub's of a star."""
+        roots = {_middle(self._graph), *self.members[:: math.ceil(self.clients / _MOST_ROOTS)]}
+        trees = [Tree(self._graph, root) for root in sorted(roots)]
+        least = min(tree.height for tree in trees)
+        return [tree for tree in trees if tree.height == least]
 
     def matrix(self, t: int = 0) -> np.ndarray:
         """W with x+ = W x at the t-th gossip."""

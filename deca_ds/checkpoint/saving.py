@@ -30,7 +30,6 @@ class Saver:
         self._home, self._optimizer, self._identity = home, optimizer, identity
         self._world = optimizer.world
         self._launch = min(self._world.gather(secrets.randbits(31)).values())
-        self._parts = _parts(optimizer)
         self._changed: set[str] = set()
         status_of(model).listeners.append(self._changed.update)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="deca-checkpoint")
@@ -61,7 +60,11 @@ class Saver:
             self._launch += 1  # a site that waits or catches up saves again at the same step
         self._optimizer.settle()
         shards, state = self._optimizer.shards, self._optimizer.state_dict()
-        parts = {part: names for part, names in self._parts.items() if self._changed.intersection(names)}
+        parts = {
+            part: names
+            for part, names in _parts(self._optimizer).items()
+            if self._changed.intersection(names)
+        }
         self._changed.clear()
         tensors = {part: {name: _copy(shards.read(name)) for name in names} for part, names in parts.items()}
         tensors[OPTIMIZER] = {key: _copy(tensor) for key, tensor in state.pop("slices").items()}

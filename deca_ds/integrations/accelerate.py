@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from deca_ds.errors import ConfigError
 from deca_ds.integrations.outputs import own_folder
-from deca_ds.integrations.patches import Original, slip_in
 from deca_ds.integrations.sampling import has_batch_order, keep_in_step, shuffles
 from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
+from deca_ds.patches import Original, slip_in
 from deca_ds.world import current_world
 
 

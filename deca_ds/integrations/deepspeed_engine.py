@@ -21,10 +21,9 @@ from deca_ds.errors import CheckpointError, ConfigError, DecaError
 from deca_ds.integrations.deepspeed_optimizer import DecaZeroOptimizer
 from deca_ds.integrations.deepspeed_options import names_deca, optimizer_settings, refuse_unhonoured
 from deca_ds.integrations.loaders import ACCUMULATION
-from deca_ds.integrations.patches import CPU_ZERO3, Original, apply
 from deca_ds.integrations.sampling import align, client_order
-from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
+from deca_ds.patches import CPU_ZERO3, Original, apply
 from deca_ds.sharding.gathering import all_gather
 from deca_ds.sharding.zero3 import Zero3
 from deca_ds.world import current_world
@@ -93,7 +92,7 @@ class DecaEngine(DeepSpeedEngine):
                 raise ConfigError(
                     "DECA cannot honour DeepSpeed's expert parallelism; use the model's own experts"
                 )
-            settings = optimizer_settings(self.config, self.gradient_clipping())
+            settings = optimizer_settings(self.config)
         partitioner = self._partition() if stage == 3 else None
         shards = Zero3(self.module, world.shard, world.shards, partitioner) if partitioner else None
         deca = DECA(
@@ -222,17 +221,9 @@ class DecaEngine(DeepSpeedEngine):
     def _saving(self, excludes_frozen: bool) -> Iterator[None]:
         """DeepSpeed tells frozen parameters by `requires_grad`, which for now must say what the user froze."""
         deca = self.optimizer.deca
-        trainable, parameters = status_of(deca.shards.model).trainable or (), deca.shards.parameters
-        waiting = [parameters[name] for name in trainable if not parameters[name].requires_grad]
-        with deca.agreed():
-            try:
-                self._excludes_frozen = excludes_frozen
-                for parameter in waiting:
-                    parameter.requires_grad_(True)
-                yield
-            finally:
-                for parameter in waiting:
-                    parameter.requires_grad_(False)
+        with deca.agreed(), deca.freezer.thawed():
+            self._excludes_frozen = excludes_frozen
+            yield
 
 
 def _unshare(state_dict: dict[str, torch.Tensor], module: torch.nn.Module) -> dict[str, torch.Tensor]:

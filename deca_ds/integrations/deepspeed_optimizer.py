@@ -8,6 +8,7 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import Tensor
 
 from deca_ds.optimizer import DECA
+from deca_ds.optimizer.saving import upgraded
 
 
 class DecaZeroOptimizer(ZeROOptimizer):
@@ -80,7 +81,7 @@ class DecaZeroOptimizer(ZeROOptimizer):
         saved = (
             state_dict_list[self.deca.world.shard] if isinstance(state_dict_list, list) else state_dict_list
         )
-        self.deca.load_state_dict(saved.get("deca", {}))
+        self.deca.load_state_dict(upgraded(saved.get("deca", {}), self.deca.config.preset, deepspeed=True))
         if self.loss_scaler and saved["loss_scaler"]:
             vars(self.loss_scaler).update(saved["loss_scaler"])
 

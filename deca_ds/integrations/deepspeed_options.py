@@ -84,15 +84,13 @@ def _is_off(value: Any, known: bool) -> bool:
     return value is None or (value is False and not known)
 
 
-def optimizer_settings(config: Mapping[str, Any], default_clipping: float) -> dict[str, Any]:
+def optimizer_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """DECA's settings: the optimizer's "params", with what DeepSpeed keeps elsewhere in the config."""
     settings = dict(config["optimizer"].get("params") or {})
-    preset = DecaConfig.parse(settings).preset
+    DecaConfig.parse({name: value for name, value in settings.items() if name != "rule"})
     clipping = config.get("gradient_clipping")
     if clipping is not None and settings.setdefault("max_grad_norm", clipping) != clipping:
         raise ConfigError("'gradient_clipping' and the optimizer's 'max_grad_norm' differ; give one of them")
-    if preset != "paper":
-        settings.setdefault("max_grad_norm", default_clipping)
     if total_steps := ((config.get("scheduler") or {}).get("params") or {}).get("total_num_steps"):
         settings.setdefault("total_steps", total_steps)
     return settings

@@ -1,10 +1,12 @@
 """The data loaders of a hand-written loop. Only the one that feeds the optimizer is lengthened."""
 
+from collections.abc import Sized
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from torch.utils.data import DistributedSampler
+
 from deca_ds.errors import DataError
-from deca_ds.integrations.patches import Original
 from deca_ds.integrations.sampling import (
     ClientOrder,
     align,
@@ -14,6 +16,7 @@ from deca_ds.integrations.sampling import (
     set_batch_order,
 )
 from deca_ds.optimizer import DECA
+from deca_ds.patches import Original
 from deca_ds.world import World
 
 #: Batches in a step, where an engine states them. Counting them is fooled by loaders that read ahead.
@@ -66,6 +69,7 @@ class Loaders:
         if not all(self.world.gather(latest is not None).values()):
             return None
         loader = self._adopt(latest)
+        optimizer.weigh(_count_examples(loader, self._open[latest].order))
         return min(self.world.gather(len(loader) // self._per_step).values()) or 1
 
     def keep_aligned(self) -> None:
@@ -90,3 +94,10 @@ class Loaders:
                     )
             set_batch_order(loader, order)
         return loader
+
+
+def _count_examples(loader: Any, order: ClientOrder) -> int | None:
+    """Of the whole client. A sampler may draw from a part of the data, and a distributed one has a rank's share."""
+    *_, sampler = nested(order)
+    source = loader.dataset if sampler is order.inner or isinstance(sampler, DistributedSampler) else sampler
+    return len(source) if isinstance(source, Sized) else None

@@ -16,9 +16,9 @@ from deca_ds.algorithm.schedule import INNER_STEPS, Schedule
 from deca_ds.errors import ConfigError, DecaError
 from deca_ds.integrations.agreed_weights import agreed_values
 from deca_ds.integrations.loaders import Loaders
-from deca_ds.integrations.patches import Original
 from deca_ds.model_status import status_of
 from deca_ds.optimizer import DECA
+from deca_ds.patches import Original
 from deca_ds.world import World, current_world
 
 logger = logging.getLogger("deca_ds")
@@ -88,13 +88,10 @@ class Loop:
         optimizer, world = self.optimizer, self.world
         if optimizer is None or world.shard or world.closed or hasattr(sys, "last_value"):
             return
-        membership: Any = optimizer.membership
-        if membership:
-            membership.leave(optimizer.steps, optimizer.config.total_steps)
-        else:
-            # Serve a last save that only some clients make, as under `if local_rank == 0`.
-            with suppress(DecaError):  # nobody is saving, and they have left
-                self.agreed_values(optimizer.shards.model)
+        optimizer.membership.leave()
+        # Serve a last save that only some clients make, as under `if local_rank == 0`.
+        with suppress(DecaError):  # nobody is saving, and they have left
+            self.agreed_values(optimizer.shards.model)
         reached, blocks = optimizer.schedule.reached(optimizer.steps), len(optimizer.blocks)
         if 0 < reached < blocks and not optimizer.config.total_steps and world.is_leader:
             logger.warning(

@@ -12,7 +12,7 @@ import torch
 
 from deca_ds.errors import LinkError
 from deca_ds.integrations.loops import loop_of
-from deca_ds.integrations.patches import Original
+from deca_ds.patches import Original
 from deca_ds.world import current_world
 
 

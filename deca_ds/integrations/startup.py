@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from deca_ds import patches
 from deca_ds.errors import ConfigError
-from deca_ds.integrations import patches
 from deca_ds.integrations.loops import loop_of
 from deca_ds.transport.messages import DEFAULT_TIMEOUT
 from deca_ds.world import World, join, join_sites, workers

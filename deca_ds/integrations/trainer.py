@@ -19,10 +19,11 @@ from deca_ds.errors import CheckpointError, ConfigError, DisagreementError
 from deca_ds.fast.vocabulary import check_token_ids, embedding_rows
 from deca_ds.integrations.deepspeed_options import names_deca
 from deca_ds.integrations.outputs import own_folder
-from deca_ds.integrations.patches import Original, slip_in
 from deca_ds.integrations.sampling import client_stream, has_batch_order, keep_in_step
 from deca_ds.integrations.trainer_decisions import POOLED, SharedDecisions, SharedResults, check_same_plan
+from deca_ds.integrations.trainer_defaults import apply_defaults, choose_defaults, save_defaults
 from deca_ds.model_status import status_of
+from deca_ds.patches import Original, slip_in
 from deca_ds.world import World, current_world
 
 logger = logging.getLogger("deca_ds")
@@ -37,19 +38,11 @@ def initialize(stock: Original, trainer: Any, *args: Any, **kwargs: Any) -> None
     stock(trainer, *args, **kwargs)
 
 
-def deca_settings(args: Any) -> dict[str, Any]:
-    """What the DeepSpeed config leaves open comes from the TrainingArguments, as it does without DeepSpeed."""
-    return {
-        "lr": args.learning_rate,
-        "betas": [args.adam_beta1, args.adam_beta2],
-        "eps": args.adam_epsilon,
-        "weight_decay": args.weight_decay,
-        "total_steps": "auto",
-    }
-
-
 class DecaTrainer(Trainer):
     """What callbacks cannot do. With another optimizer, only the paths differ from the stock trainer's."""
+
+    #: The arguments that were given DECA's defaults. None in a run that began in format 1.
+    _deca_defaults: dict[str, Any] | None = None
 
     @property
     def _deca_config(self) -> Any:
@@ -78,6 +71,7 @@ class DecaTrainer(Trainer):
         if resume_from_checkpoint:
             resume_from_checkpoint = _find_checkpoint(resume_from_checkpoint, Path(options.output_dir), world)
         with ExitStack() as undo:
+            undo.callback(setattr, options, "max_grad_norm", options.max_grad_norm)
             callbacks.insert(0, first := SharedResults(world))
             undo.callback(self.remove_callback, first)
             if world.clients > 1:
@@ -126,12 +120,29 @@ class DecaTrainer(Trainer):
             )
         return values
 
-    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-        if config := self._deca_config:
-            section = config.config["optimizer"]
-            section["params"] = deca_settings(self.args) | section.get("params", {})
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        args, config, deca = self.args, self._deca_config, status_of(self.model).optimizer
+        if self._uses_deca:
+            deepspeed = config.config if config else {}
+            given = deepspeed["optimizer"].setdefault("params", {}) if config else deca.given
+            self._deca_defaults = choose_defaults(args, self.model, given, max_steps, resume_from_checkpoint)
+            apply_defaults(self._deca_defaults or {}, args, deepspeed)
+        if config:
+            # What the config leaves open comes from the TrainingArguments, as it does without DeepSpeed.
+            stated = {
+                "lr": args.learning_rate,
+                "betas": [args.adam_beta1, args.adam_beta2],
+                "eps": args.adam_epsilon,
+                "weight_decay": args.weight_decay,
+                "total_steps": "auto",
+            }
+            if "gradient_clipping" not in deepspeed and self._deca_defaults is not None:
+                stated["max_grad_norm"] = args.max_grad_norm
+            deepspeed["optimizer"]["params"] = stated | given
             config.fill_match("optimizer.params.total_steps", max_steps, "num_training_steps (calculated)")
-        return super()._prepare_for_training(max_steps, *args, **kwargs)
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def _wrap_model(self, *args: Any, **kwargs: Any) -> Any:
         """The last call before the engine is built. Biases and norms are not decayed, as without DeepSpeed."""
@@ -150,7 +161,15 @@ class DecaTrainer(Trainer):
         scheduler = super().create_scheduler(num_training_steps, optimizer)
         deca = status_of(self.model).optimizer
         if deca is not None and not self.is_deepspeed_enabled:
-            deca.fit(num_training_steps)
+            clipping = {}
+            if deca.rule.lockstep and self._deca_defaults is not None and self.args.max_grad_norm:
+                # Trainer would clip each client's gradient, not their sum.
+                clipping, self.args.max_grad_norm = {"max_grad_norm": self.args.max_grad_norm}, 0.0
+                if deca.config.max_grad_norm not in (0, clipping["max_grad_norm"]):
+                    raise ConfigError(
+                        "Trainer and DECA have different values of 'max_grad_norm'; give one of them"
+                    )
+            deca.fit(num_training_steps, **clipping)
             deca.follow(scheduler)
         return scheduler
 
@@ -171,6 +190,10 @@ class DecaTrainer(Trainer):
         if not self._uses_deca:
             super()._save_checkpoint(model, trial)
             return
+        if self.args.should_save and self._deca_defaults is not None:
+            save_defaults(
+                self._deca_defaults, Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            )
         with _replaced(self.args, "save_total_limit", None):
             super()._save_checkpoint(model, trial)
         current_world().gather(None)

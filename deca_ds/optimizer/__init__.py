@@ -1,4 +1,4 @@
-"""DECA as a torch optimizer: schedule, update rule, shards and gossip, put together."""
+"""DECA as a torch optimizer: which block is active, its buffers, and a call to the rule."""
 
 from deca_ds.optimizer.deca import DECA
 

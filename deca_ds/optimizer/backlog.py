@@ -14,28 +14,31 @@ class Backlog:
         self._versions, self._schedule = versions, schedule
         self._had: set[int] = set()
         self._tried: set[int] = set()
-        self._visited = 0
+        self.visited, self._state_comes = 0, False
 
     def update(self, view: View) -> None:
         blocks = set(range(len(view.versions)))
-        self._visited = self._schedule.at(view.step - (view.outcome == "retry")).block
+        self.visited = self._schedule.at(view.step - (view.outcome == "retry")).block
+        self._state_comes = view.taken is not None
         self.lacking = {
             block for block in blocks if view.versions[block] not in (self._versions[block], CHANGING)
         }
         self._had |= blocks - self.lacking
         self._tried &= self.lacking
-        self.ready |= self._had | {self._visited} == blocks
+        self.ready |= self._had | {self.visited} == blocks
 
     def next(self, *, paused: bool, begun: int | None) -> int | None:
         """None once each has been tried. The block being visited is to be had only while training is `paused`."""
-        wanted = self.lacking - (set() if paused else {self._visited})
+        # Its state comes last, since a site drops its own state for any other block.
+        later = not paused or (self._state_comes and len(self.lacking) > 1)
+        wanted = self.lacking - ({self.visited} if later else set())
         wanted = ({begun} if begun is not None and begun in wanted else wanted) - self._tried
         if not wanted:
             self._tried.clear()
             return None
         # The blocks just trained will stay as they are for longest.
         block = min(
-            wanted, key=lambda block: (block in self._had, (self._visited - block) % len(self._versions))
+            wanted, key=lambda block: (block in self._had, (self.visited - block) % len(self._versions))
         )
         self._tried.add(block)
         return block

@@ -1,9 +1,10 @@
 """The optimizer."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -12,39 +13,42 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from deca_ds.algorithm.schedule import Schedule, tabulate_rates
-from deca_ds.algorithm.update import Rates
+from deca_ds.algorithm.blocks import Block, plan_blocks
+from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.config import DecaConfig
 from deca_ds.errors import CheckpointError, ConfigError
-from deca_ds.gossip.network import Network
+from deca_ds.exchange.base import Exchange
+from deca_ds.exchange.network import Network
+from deca_ds.exchange.step import StepExchange
 from deca_ds.optimizer import saving
+from deca_ds.optimizer.agreed import AgreedModel
+from deca_ds.optimizer.elastic import membership_for
 from deca_ds.optimizer.health import Health
-from deca_ds.optimizer.inner_step import InnerStep
-from deca_ds.optimizer.membership import Membership
+from deca_ds.optimizer.lockstep import Lockstep
+from deca_ds.optimizer.membership import OWN_SETTINGS, Membership
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
-from deca_ds.optimizer.planning import (
-    RATES,
-    agree_on_blocks,
-    agree_with_sites,
-    check_for_sites,
-    group_indices,
-)
-from deca_ds.optimizer.weights import Apart, Weights
+from deca_ds.optimizer.planning import RATES, group_indices, other_plans, require_same_model
+from deca_ds.optimizer.rates import default_rate, hidden_size_of, rates_at, rebased, tabulate_rates
+from deca_ds.optimizer.visits import Visits
+from deca_ds.rules import ActiveBlock, Rule, named_rule
+from deca_ds.rules.base import Rates, excess_over
 from deca_ds.sharding import find_shards
 from deca_ds.sharding.base import Shards
-from deca_ds.sharding.state import BlockState, FlatBlock
+from deca_ds.sharding.capacity import block_capacity
+from deca_ds.sharding.state import BlockState
 from deca_ds.transport.base import Pending
 from deca_ds.world import World, current_world
-from deca_ds.world.agreement import require_same, require_same_weights
+from deca_ds.world.agreement import require_same
 
 log = logging.getLogger("deca_ds")
 
 
 class DECA(torch.optim.Optimizer):
-    """Block-wise Adam with gossip between clients. `settings` are those of `DecaConfig`.
+    """Trains one block at a time, together with the other clients. `settings` are those of `DecaConfig`.
 
     Only the active block requires gradients. Every rank of every client must create the optimizer, and call
-    `step`, `agreed` and `finish`, at the same points. With `offload`, the block's state lives on the host.
+    `step`, `agreed` and `finish`, at the same points. `rule` is a subclass of `Rule`, in place of the one that
+    'signal' names. With `offload`, the block's state lives on the host.
     """
 
     # A GradScaler then calls `step` after an overflow too, so that this client stays in step with the others.
@@ -55,70 +59,102 @@ class DECA(torch.optim.Optimizer):
         model: nn.Module,
         params: ParamsT | None = None,
         *,
+        rule: type[Rule] | None = None,
         world: World | None = None,
+        membership: type[Membership] | None = None,
         shards: Shards | None = None,
         offload: bool = False,
         **settings: Any,
     ) -> None:
-        self.world = world or current_world()
-        with self.world.together():
-            self.config = DecaConfig.parse(settings)
-            if self.world.site:
-                check_for_sites(self.config)
+        self.world = world = world or current_world()
+        membership = membership or membership_for(world)
+        with world.together():
             if not isinstance(model, nn.Module):
                 raise ConfigError(
                     "DECA finds its blocks in the model: call DECA(model) or DECA(model, params)"
                 )
+            if rule and ("signal" in settings or not (isinstance(rule, type) and issubclass(rule, Rule))):
+                raise ConfigError("'rule' takes a subclass of deca_ds.rules.Rule, in place of 'signal'")
             # A torch.compile wrapper would prefix every name.
             model = getattr(model, "_orig_mod", model)
+            #: The settings as the caller gave them.
+            self.given = settings
+            self._own_rule, self._default_rate = rule, default_rate(hidden_size_of(model))
+            config = self._settings({})
+            self.topology = membership.topology(world, config)
             restore_trainable(model)
-            self.shards = shards or find_shards(model, self.world.shard, self.world.shards)
-            defaults = {key: getattr(self.config, key) for key in RATES}
+            self.shards = shards or find_shards(model, world.shard, world.shards)
+            defaults = {key: getattr(config, key) for key in RATES}
             super().__init__(self.shards.parameters.values() if params is None else params, defaults)
             self._group_of = group_indices(self.shards, self.param_groups)
         self._groups = self._identities()
-        device = torch.device("cpu") if offload else self.shards.device
-        self.blocks = agree_on_blocks(
-            self.world, self.config, self.shards, self.param_groups, self._group_of, device
-        )
-        self._network = Network(
-            self.world, self.config, self.shards, {n: self.shards.shapes[n] for n in self._group_of}
-        )
-        self.topology = self._network.topology
-        flats = [FlatBlock(block, self.shards, self._network.layouts, device) for block in self.blocks]
-        self._weights = Weights(model, flats, self._network, alone=bool(self.world.site))
-        self._health = Health(self.shards, device)
-        self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
-        site = self.world.site
-        #: Only between sites.
-        self.membership = site and Membership(site, self._network, self._weights, self._discard_state)
+        self._shapes = {name: self.shards.shapes[name] for name in self._group_of}
+        shared = config.model_dump(mode="json", exclude=OWN_SETTINGS) | {"rule": rule and rule.__name__}
+        require_same(world, "their settings", shared, "Give every client the same ones", sites=True)
+        require_same_model(world, self.shards, self.param_groups, self._group_of)
 
-        #: Steps taken so far. At a site that catches up with the others, it jumps.
-        self.steps = 0
+        device = torch.device("cpu") if offload else self.shards.device
+        self._network = Network(world, self.topology, self.shards, self._shapes, config.client_weight, device)
+        self._health = Health(self.shards, self._network)
+        self._visits = Visits(self.shards, self._network, lambda names: self._hooks.activate(names))
+        self.membership = membership(world, self._network, self._visits)
+        self._configure(config)
+        capacity = min(world.gather(block_capacity(self.shards, device, self._visits.buffers)).values())
+        self._capacity = min(world.survey("their memory", capacity))
+        self._plan()
+        self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
+        self.freezer = self._hooks.freezer
+        self._visits.go_to(0)
+
         #: The factor by which the caller has scaled the loss.
         self.loss_scale = 1.0
         #: The first group's learning rate at the last step. After `follow`, it is not the scheduler's.
         self.lr = float(self.param_groups[0]["lr"])
-        self._state: BlockState | None = None
         self._pending: Pending | None = None
-        self._rates: np.ndarray | None = None
-        self._weights_checked = self._weights_loaded = self._averaged = self._released = False
-        self._set_schedule()
-        self._activate()
+        self._table: np.ndarray | None = None
+        self._agreed = AgreedModel(self._visits, self.membership)
+        self._weights_loaded = self._released = False
         #: Whether saving the model writes the clients' average, so that `state_dict` must hold the own weights.
         self.model_is_saved_agreed = False
-        for hook in self.world.optimizer_hooks:
+        for hook in world.optimizer_hooks:
             hook(self)
 
-    # The schedule
+    @property
+    def config(self) -> DecaConfig:
+        return self._visits.config
 
-    def fit(self, total_steps: int) -> None:
-        """Set the length of a run that was not known when the optimizer was made."""
+    @property
+    def rule(self) -> Rule:
+        return self._visits.rule
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [flat.block for flat in self._visits.flats]
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._visits.schedule
+
+    @schedule.setter
+    def schedule(self, schedule: Schedule) -> None:
+        self._visits.schedule = schedule
+
+    @property
+    def steps(self) -> int:
+        """Taken so far. At a site that catches up with the others, it jumps."""
+        return self._visits.steps
+
+    # Before the first step
+
+    def fit(self, total_steps: int, **settings: Any) -> None:
+        """Set the length of a run that was not known when the optimizer was made, and plan the blocks for it."""
         if self.steps:
             raise ConfigError("the run's length must be set before its first step")
         require_same(self.world, "the run's length", {"total_steps": total_steps}, "Give them the same")
-        self.config = DecaConfig.parse(self.config.model_dump() | {"total_steps": total_steps})
-        self._set_schedule()
+        self.given = self.given | settings | {"total_steps": total_steps}
+        self._configure(self._settings(saving.kept_settings(self.config)))
+        self._plan()
+        self._visits.go_to(0)
 
     def follow(self, scheduler: Any) -> None:
         """Let every block go through all of a fresh scheduler's rates over its own steps.
@@ -127,17 +163,49 @@ class DECA(torch.optim.Optimizer):
         """
         if self.config.total_steps is None:
             raise ConfigError("following a learning-rate schedule needs the run's length; set 'total_steps'")
+        if self.given.get("lr_schedule") not in (None, "constant"):
+            raise ConfigError("a scheduler and 'lr_schedule' would both set the learning rate; drop one")
+        self._visits.config = self.config.model_copy(update={"lr_schedule": "constant"})
         if self.config.fit_schedule:
-            self._rates = tabulate_rates(scheduler, self.param_groups, self.config.total_steps)
+            self._table = tabulate_rates(scheduler, self.param_groups, self.config.total_steps)
 
-    def _set_schedule(self) -> None:
-        total, count = self.config.total_steps, len(self.blocks)
-        self.schedule = Schedule.fit(count, self.config.inner_steps, total)
+    def weigh(self, examples: int | None) -> float:
+        """Say how many examples this client has, and return how much it counts. Otherwise the first step says
+        that it is not known. Only the first call has an effect."""
+        return self.membership.weigh(examples)
+
+    def check_weights(self) -> None:
+        """Make sure that all clients start from the same weights. The first step does so otherwise."""
+        self.membership.check_weights()
+
+    def _settings(self, earlier: Mapping[str, Any]) -> DecaConfig:
+        """What the user gave, then what the run had `earlier`, then the defaults."""
+        config = DecaConfig.parse({**earlier, **self.given})
+        if config.lr is not None:
+            return config
+        return config.model_copy(
+            update={"lr": self._default_rate, "lr_schedule": config.lr_schedule or "linear"}
+        )
+
+    def _configure(self, config: DecaConfig) -> None:
+        visits = self._visits
+        visits.rule = self._own_rule(config) if self._own_rule else named_rule(config, self.world.clients)
+        visits.config, visits.buffers = config, self.membership.buffers(visits.rule)
+        self._network.weigh(self._network.shares, visits.rule.weighs_gradients)
+
+    def _plan(self) -> None:
+        config, blocks = (
+            self.config,
+            plan_blocks(self.shards.model, self._shapes, self.config, self._capacity),
+        )
+        total, count = config.total_steps, len(blocks)
+        self._visits.cut(blocks)
+        self.schedule = Schedule.fit(count, config.inner_steps, total)
         if total and self.schedule.reached(total) < count and self.world.is_leader:
             log.warning(
                 "%d steps reach only %d of %d blocks; the others will not be trained. Run at least %d steps, "
                 "or lower 'inner_steps'",
-                *(total, self.schedule.reached(total), count, count * (self.config.inner_steps or 1)),
+                *(total, self.schedule.reached(total), count, count * (config.inner_steps or 1)),
             )
 
     # Stepping
@@ -149,8 +217,8 @@ class DECA(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._state:
-            self._state.has_gradient = False
+        if state := self._visits.state:
+            state.has_gradient = False
 
     def step(self, closure: Callable[[], Any] | None = None, *, accumulated: bool = False) -> Any:
         """`accumulated` says that `accumulate` has run since the last backward pass."""
@@ -158,110 +226,109 @@ class DECA(torch.optim.Optimizer):
         if closure:
             with torch.enable_grad():
                 loss = closure()
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            # Each rank's GradScaler has a scale of its own, so it must go before gradients are averaged.
-            for name in self.blocks[self.schedule.at(self.steps).block].names:
-                if (gradient := self.shards.parameters[name].grad) is not None:
-                    gradient.div_(scale)
+        if hasattr(self, "found_inf"):
+            self._unscale(getattr(self, "grad_scale", None))
         if not accumulated:
             self.accumulate()
-        self._update()
+        with torch.no_grad():
+            if self.meet():
+                self._update()
+            elif state := self._visits.state:
+                state.has_gradient = False
         return loss
 
     @torch.no_grad()
-    def _update(self) -> None:
-        if not self._weights_checked and not self.steps:
-            self.check_weights()
-        if self.membership and not self.meet():
-            return
-        state, step, position = self._open(), self.steps, self.schedule.at(self.steps)
-        if self.membership:
-            position = self.membership.visit(position, (self.config.total_steps or 0) - step)
-        if not state.has_gradient:
-            state.add_gradients()
-        divisor = self._health.measure(state.gradient, self.loss_scale, self.config.max_grad_norm)
-        self.lr, state.has_gradient = self._lr(0), False
-        runs = list(self._runs(state))
-        rest = InnerStep(state, runs, position, step, divisor, self._network, self._health).begin()
-        self.steps += 1
-        if rest and self.config.stagger:
-            self._pending = self.world.transport.background(rest)
-        elif rest and (self.config.overlap or self._hooks.status.overlaps) and not position.last:
-            self._pending = self.world.transport.background(rest)
-            self._hooks.close_gates(state.flat.block.names)
-            return
-        elif rest:
-            with self._health.waiting():
-                rest()
-        if position.last:
-            with self._health.waiting():
-                self._close(position.block, state)
-            self._health.report(self.world.client)
-        else:
-            self._weights.store(state.flat, state.master)
-
-    def _close(self, block: int, state: BlockState) -> None:
-        if self.membership:
-            self.steps -= 1  # a checkpoint made while waiting for the other sites repeats this step
-            closed = self.membership.close(block, state, self.steps + 1)
-            self.steps = self.steps + 1 if closed else self.membership.catch_up(self.steps, self.schedule)
-        else:
-            self._weights.close(block, state, self.steps)
-        self._discard_state()
-        self._activate()
-        if self.membership:
-            self.membership.settle(final=self._complete)
-
-    @torch.no_grad()
     def meet(self) -> bool:
-        """Join the other sites, catching up if they are ahead; the first step does so otherwise.
+        """Join the other clients, catching up if they are ahead; each step does so otherwise.
 
         Returns whether there is a step to take with the gradient at hand.
         """
-        before = self.steps
-        if self.membership and not self.membership.view:
-            if self.membership.origin is None:
-                self.check_weights()
-            agree_with_sites(
-                self.world, self.schedule, self.blocks, self._network, self.membership.origin or {}
+        self.settle()
+        self.membership.begin()
+        return self.membership.ready()
+
+    def _update(self) -> None:
+        visits, state, position = self._visits, self._open(), self.membership.enter()
+        if not state.has_gradient:
+            state.add_gradients()
+        state.has_gradient = False
+        step = self._rule_step(state, position)
+        exchange = StepExchange(self._network, self.config, state, position, self.steps)
+        job = partial(self.membership.attempt, step, exchange)
+        overlaps = self.config.overlap or self._hooks.status.overlaps
+        if overlaps and exchange.waits and not position.last:
+            self._pending = self.world.transport.background(job)
+            self._hooks.close_gates(state.flat.block.names)
+            visits.steps += 1
+            return
+        with self._health.waiting() if exchange.waits else nullcontext():
+            job()
+        if position.last:
+            with self._health.waiting():
+                self.membership.close(state)
+            self._health.report(self.world.client)
+        else:
+            visits.store(state.flat, state.master)
+            visits.steps += 1
+
+    def _rule_step(self, state: BlockState, position: Position) -> Callable[[Exchange], None]:
+        config, groups, flat = self.config, self.param_groups, state.flat
+        if not self.given.get("lr_schedule") and any(
+            "initial_lr" in g or g["lr"] != config.lr for g in groups
+        ):
+            config = config.model_copy(update={"lr_schedule": None})  # the user sets the rates
+        lrs, runs, firsts = rates_at(self.steps, self.schedule, config, groups, self._table), [], []
+        for index, members in groupby(flat.segments, lambda segment: self._group_of[segment.piece.name]):
+            run, rates = list(members), Rates(lrs[index], *(groups[index][key] for key in RATES[1:]))
+            runs.append((slice(run[0].place.start, run[-1].place.stop), rates))
+            firsts.append(run[0].piece)
+        self.lr, scale, leads = (
+            lrs[0],
+            self.loss_scale,
+            self._network.topology.members[0] == self.world.client,
+        )
+        # The job holds these for as long as a GPU's side stream may read them.
+        skip, taken = self._health.measure(state.gradient, scale), state.taken.clone()
+        excess = excess_over(config.max_grad_norm, self.grad_norm)
+
+        def step(exchange: Exchange) -> None:
+            total = self._network.total
+            block = ActiveBlock(
+                state.master, state.gradient, state.lasting, runs, position, taken, skip, scale, excess, total
             )
-            state = self._state
-            self.steps = self.membership.catch_up(self.steps, self.schedule)
-            self.membership.settle(final=self._complete)
-            if self.steps != before or self._state is not state:
-                self._activate()
-                return False
-        return not self._complete
+            if self.rule.lockstep:
+                offered = {piece: leads * lrs[self._group_of[piece.name]] for piece in flat.block.pieces}
+                exchange = Lockstep(exchange, block, offered, firsts)
+            self.rule.step(block, exchange)
+            state.taken += 1 - block.skip
+            if block.squared_move is not None:
+                self._health.squared_move = block.squared_move
 
-    @property
-    def _complete(self) -> bool:
-        return self.steps >= (self.config.total_steps or math.inf)
+        return step
 
-    def _discard_state(self) -> None:
-        self._state = None
-
-    def _activate(self) -> None:
-        self._hooks.activate(self.blocks[self.schedule.at(self.steps).block].names)
+    def _unscale(self, scale: Tensor | None) -> None:
+        """Each rank's GradScaler has a scale of its own, so it must go before gradients are averaged."""
+        state = self._open()
+        if state.has_gradient:
+            raise ConfigError(
+                "accumulate() takes gradients out of .grad, where a GradScaler can neither unscale them nor see "
+                "them overflow. Drop the accumulate() calls and let .grad add up, or use bfloat16 and no scaler"
+            )
+        for name in state.flat.block.names:
+            if scale is not None and (gradient := self.shards.parameters[name].grad) is not None:
+                gradient.div_(scale)
 
     def settle(self) -> None:
-        """Wait for gossip in flight and write its result into the model."""
-        if self._pending and self._state:
-            pending, self._pending = self._pending, None
-            self._hooks.open_gates()
-            with self._health.waiting():
+        """Wait for the exchange in flight, and write its result into the model."""
+        pending, self._pending = self._pending, None
+        with self._health.waiting():
+            if pending and (state := self._visits.state):
+                self._hooks.open_gates()
                 pending.wait()
-            if not self.config.stagger:
                 # Possibly from within a forward pass, whose mode must not reach the weights.
                 with torch.inference_mode(False), torch.no_grad():
-                    self._weights.store(self._state.flat, self._state.master)
-
-    def check_weights(self) -> None:
-        """Make sure that all clients start from the same weights. The first step does so otherwise."""
-        checksums = dict(zip(self.shards.parameters, self.shards.checksums(), strict=True))
-        require_same_weights(self.world, checksums)
-        if self.membership:
-            self.membership.origin = checksums
-        self._weights_checked = True
+                    self._visits.store(state.flat, state.master)
+            self._network.settle()
 
     def reread_weights(self) -> None:
         """Say that the model's weights were changed from outside. `load_state_dict` is noticed anyway."""
@@ -275,64 +342,38 @@ class DECA(torch.optim.Optimizer):
                 "the optimizer's parameter groups were changed. DECA cannot be wrapped or extended; under "
                 'DeepSpeed, put "optimizer": {"type": "DECA"} in the config instead of passing an instance'
             )
-        if state := self._current():
-            return state
-        flat = self._weights.flats[self.schedule.at(self.steps).block]
-        self._state = BlockState(
-            flat,
-            keep_start=self.config.compressed or bool(self.membership),
-            keep_residual=self.config.compression != "none",
-            tracks=self.config.tracks(self.world.clients),
-        )
-        return self._state
+        self.freezer.check()
+        return self._current() or self._visits.open()
 
     def _current(self) -> BlockState | None:
         """The state of the block being visited, brought up to date."""
         self.settle()
-        if self._weights_loaded and self._state:
-            self._state.adopt_weights()
+        if self._weights_loaded and self._visits.state:
+            self._visits.state.adopt_weights()
         self._weights_loaded = False
-        return self._state
+        return self._visits.state
 
     def _identities(self) -> list[tuple[int, ...]]:
         return [(len(group["params"]), *map(id, group["params"][:1])) for group in self.param_groups]
-
-    def _lr(self, group: int) -> float:
-        if self._rates is None:
-            return float(self.param_groups[group]["lr"])
-        return float(self._rates[self.schedule.own_time(self.steps), group])
-
-    def _runs(self, state: BlockState) -> Iterator[tuple[slice, Rates]]:
-        for index, members in groupby(
-            state.flat.segments, lambda segment: self._group_of[segment.piece.name]
-        ):
-            group, run = self.param_groups[index], list(members)
-            rates = Rates(self._lr(index), group["betas"], group["eps"], group["weight_decay"])
-            yield slice(run[0].place.start, run[-1].place.stop), rates
 
     # The agreed model
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
         """Inside, the model holds the clients' average. Afterwards training goes on as if nothing had happened."""
-        apart, nested = self._apart(), self._averaged
-        if not nested:
-            self._weights.keep_own(apart)
-        try:
-            self._weights.average(apart, self.steps)
-            self._averaged = True
+        self._current()
+        with self._agreed.stored():
             yield
-        finally:
-            self._averaged = nested
-            self._weights.restore_own(apart)
 
     def agreed_state_dict(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The clients' average of a whole state dict, for code that only each client's rank 0 runs."""
-        return self._weights.average_entries(state_dict, self._apart(), self.steps)
+        self._current()
+        return self._agreed.state_dict(state_dict)
 
     def finish(self) -> None:
         """End training: leave the clients' average in the model, and unfreeze what the optimizer froze."""
-        self._weights.average(self._apart(), self.steps)
+        self._current()
+        self._agreed.store()
         self.shards.agreed(self.shards.parameters)
         self.release()
 
@@ -341,56 +382,59 @@ class DECA(torch.optim.Optimizer):
         if not self._released:
             self.settle()
             self._hooks.remove()
-            self._state, self._released = None, True
-            if self.membership:
-                self.membership.leave(self.steps, self.config.total_steps)
-
-    def _apart(self) -> Apart:
-        if self._released or self._averaged:
-            return {}
-        position = self.schedule.at(self.steps)
-        visited = range(0 if self.config.closing_average else self.schedule.reached(self.steps))
-        return dict.fromkeys(visited) | ({position.block: self._current()} if position.inner else {})
+            self._visits.state, self._released, self._agreed.held = None, True, True
+            self.membership.leave()
 
     # Saving and figures
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding."""
-        state = self._current() if self.schedule.at(self.steps).inner else None
-        own = self._weights.set_aside or self._weights.own(
-            self._apart() if self.model_is_saved_agreed else {}
-        )
-        saved = saving.describe(self.steps, self.schedule, self.blocks, state, own)
-        saved["deca"]["site"] = self.membership and self.membership.state_dict()
+        self._current()
+        own = self._agreed.set_aside or (self._agreed.own_blocks() if self.model_is_saved_agreed else {})
+        saved = saving.describe(self._visits, own)
+        saved["deca"]["site"] = self.membership.state_dict()
         return super().state_dict() | saved
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the model's weights first."""
+        """Load the model's weights first. Whatever the user has not set stays as the saved run had it: settings,
+        blocks and pace. So a run can be extended, and a later version's defaults do not reach it."""
         self.settle()
-        steps, schedule = saving.position(state_dict, self.schedule, self.blocks)
-        if self.membership:
-            if self.membership.view and not self._complete:
-                raise CheckpointError(
-                    "a site cannot go back while the others train on; load before the first step"
-                )
-            self.membership.load_state_dict(state_dict["deca"]["site"], steps)
-        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        self.steps, self.schedule, self._state = steps, schedule, None
-        for flat, values in saving.own_weights(state_dict, self._weights.flats):
-            self._weights.store(flat, values)
-        self._activate()
-        if state_dict["deca"]["taken"] is not None:
-            state = self._open()
-            saving.restore(state_dict, state)
-            self._weights.store(state.flat, state.master)
+        saved = saving.upgraded(state_dict, self.config.preset)
+        facts, before = saved["deca"], self.config
+        config = self._settings(facts["settings"] if facts["settings"]["preset"] == before.preset else {})
+        others = other_plans(
+            self.shards.model, self._shapes, config, self._capacity, facts["blocks"]["largest"]
+        )
+        blocks = saving.saved_blocks(facts, self.blocks, others)
+        self.membership.load_state_dict(facts["site"])
+        self._configure(config)
+        if (
+            self.rule.lockstep
+            and not facts["lockstep"]
+            and facts["taken"] is not None
+            and self.world.clients > 1
+        ):
+            self._configure(before)
+            raise CheckpointError(
+                "this state is from the middle of a block under gossip; resume with its 'signal'"
+            )
+        peaks = [group.get("initial_lr") for group in self.param_groups]
+        super().load_state_dict({key: saved[key] for key in ("state", "param_groups")})
+        if self._table is not None and config.lr != before.lr:
+            self._table = rebased(self._table, peaks, self.param_groups, before.lr or 1, config.lr or 0)
+        self._visits.cut(blocks)
+        self.schedule = replace(
+            self.schedule, blocks=len(blocks), steps=facts["pace"][0], visits=facts["pace"][1]
+        )
+        saving.restore(saved, self._visits)
 
     @property
     def grad_norm(self) -> Tensor:
-        """Of the client's gradient of the active block at the last step, before clipping."""
+        """Of the client's own gradient of the active block at the last step, before clipping."""
         return self._health.grad_norm
 
     def metrics(self) -> dict[str, float]:
         """The last gradient norm, the norms of a recent Adam step and of the neighbours' pull, and totals of steps
-        left out and of seconds spent waiting for gossip and closing averages."""
+        left out and of seconds spent waiting for the other clients."""
         return self._health.metrics()

@@ -1,15 +1,17 @@
-"""What the optimizer does to its model: freezing, stopping backward, and holding readers until gossip lands."""
+"""What the optimizer does to its model: freezing, stopping backward, and holding readers until a step lands."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from deca_ds.algorithm.blocks import enclosing, find_layers
 from deca_ds.model_status import status_of
+from deca_ds.optimizer.freezing import Freezer
 from deca_ds.sharding.base import Shards
 
 
@@ -46,17 +48,19 @@ class ModelHooks:
         self._tied = {name for name, p in shards.parameters.items() if uses[id(p)] > 1}
         self._settle = _Hook(optimizer.settle)
         self._gates: list[RemovableHandle] = []
+        self.freezer = Freezer(shards)
         self._handles = [
+            model.register_forward_pre_hook(_Hook(self._check_frozen)),
             model.register_forward_pre_hook(_Hook(self._keep_backward_short)),
             model.register_load_state_dict_post_hook(_Hook(on_load)),
         ]
         self.status = status_of(model)
         self.status.optimizer = optimizer
-        self.status.trainable = frozenset(name for name, p in shards.parameters.items() if p.requires_grad)
+        self.status.trainable = self.freezer.trainable
 
     def activate(self, names: Collection[str]) -> None:
         self.status.active = frozenset(names)
-        self._shards.train_only(self.status.active)
+        self.freezer.train_only(self.status.active)
 
     def close_gates(self, names: Collection[str]) -> None:
         """Until `open_gates`, whatever is about to read or replace these parameters settles first."""
@@ -81,8 +85,12 @@ class ModelHooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._shards.train_only(self.status.trainable or ())
+        self.freezer.release()
         self.status.forget_optimizer()
+
+    def _check_frozen(self) -> None:
+        if self._model.training and torch.is_grad_enabled():
+            self.freezer.check()
 
     def _keep_backward_short(self) -> None:
         """transformers' activation checkpointing makes the embeddings' output require a gradient, which sends

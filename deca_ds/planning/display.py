@@ -72,7 +72,7 @@ def _blocks(plan: Plan) -> Iterator[str]:
 
 def _length(plan: Plan) -> Iterator[str]:
     last, reached = plan.schedule.at(plan.steps - 1), plan.schedule.reached(plan.steps)
-    yield f"{plan.steps:,} steps, {last.length} to a block, in {last.round + 1} round(s); lr {plan.run.lr:g}"
+    yield f"{plan.steps:,} steps, {last.length} to a block, in {last.round + 1} round(s); lr {plan.optimizer.lr:g}"
     if reached < len(plan.blocks):
         yield f"Too short: only {reached} of {len(plan.blocks)} blocks are trained. Add steps, or lower --inner-steps."
 
@@ -108,8 +108,9 @@ def _graph(plan: Plan) -> Iterator[str]:
 
 def _traffic(plan: Plan) -> Iterator[str]:
     traffic = plan.traffic
-    total, gossip, averages = map(decimal, (traffic.total, traffic.gossip, traffic.averages))
-    yield f"{total} in all: {gossip} of gossip, {averages} of averages"
+    yield f"{decimal(traffic.total)} in all: " + ", ".join(
+        f"{decimal(size)} of {kind}" for kind, size in traffic.kinds.items() if size
+    )
     yield (
         f"{decimal(traffic.total // plan.steps)} in a mean step, "
         f"{decimal(traffic.busiest_client // plan.steps)} of it from the busiest client"

@@ -9,9 +9,9 @@ from deca_ds.algorithm.blocks import Block
 from deca_ds.algorithm.schedule import Schedule
 from deca_ds.algorithm.topology import Topology
 from deca_ds.config import DecaConfig
+from deca_ds.exchange.mixer import chunk_size
 from deca_ds.fast.cache import DEFAULT_SHARE
 from deca_ds.fast.head import MOST_LOGITS
-from deca_ds.gossip.mixer import chunk_size
 from deca_ds.planning.activations import Activations
 from deca_ds.planning.anatomy import Anatomy
 from deca_ds.planning.machine import Machine
@@ -35,7 +35,7 @@ from deca_ds.planning.moments import (
 from deca_ds.planning.ranks import Gathered, Ranks
 from deca_ds.planning.traffic import payload
 from deca_ds.planning.workload import Load
-from deca_ds.sharding.capacity import STATE_BYTES
+from deca_ds.sharding.state import Buffers, state_bytes
 from deca_ds.training.config import RunConfig
 
 _MOST_SAVES = 10_000
@@ -45,6 +45,7 @@ _MOST_SAVES = 10_000
 class Footprint:
     run: RunConfig
     optimizer: DecaConfig
+    buffers: Buffers
     machine: Machine
     anatomy: Anatomy
     ranks: Ranks
@@ -195,10 +196,7 @@ class Footprint:
         return Gathered(*(size * self.anatomy.itemsize for size in self.ranks.gathered(self.anatomy, names)))
 
     def _state(self, block: Block) -> int:
-        start = self.anatomy.itemsize * self.optimizer.compressed
-        residual = 4 * (self.optimizer.compression != "none")
-        correction = self.anatomy.itemsize * self.optimizer.tracks(self.topology.clients)
-        return self.ranks.share(block) * (STATE_BYTES + start + residual + correction)
+        return self.ranks.share(block) * state_bytes(self.buffers, self.anatomy.itemsize)
 
     @cached_property
     def _saved_in(self) -> dict[int, int]:

@@ -11,13 +11,17 @@ from deca_ds.algorithm.schedule import Schedule
 from deca_ds.algorithm.topology import Topology, build_topology
 from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
+from deca_ds.optimizer.elastic import Elastic
+from deca_ds.optimizer.membership import Membership
 from deca_ds.planning.anatomy import Anatomy
 from deca_ds.planning.machine import Machine
 from deca_ds.planning.memory import Footprint
 from deca_ds.planning.ranks import Ranks
 from deca_ds.planning.traffic import Traffic, count_traffic
 from deca_ds.planning.workload import LongestData, RealData
+from deca_ds.rules import Rule, named_rule
 from deca_ds.sharding.capacity import capacity_beside
+from deca_ds.sharding.state import Buffers
 from deca_ds.training import defaults, zero_config
 from deca_ds.training.config import RunConfig, TrainConfig, of_client
 from deca_ds.training.pretrained import open_config
@@ -34,6 +38,7 @@ class Group(NamedTuple):
 class Plan:
     run: RunConfig
     optimizer: DecaConfig
+    rule: Rule
     machine: Machine
     data: RealData | LongestData
     blocks: list[Block]
@@ -52,7 +57,7 @@ class Plan:
     def traffic(self) -> Traffic:
         layouts = [ranks.layout for ranks in self.ranks]
         itemsize = self.groups[0].footprint.anatomy.itemsize
-        return count_traffic(self.optimizer, self.blocks, self.schedule, self.topology, layouts, itemsize)
+        return count_traffic(self.rule, self.blocks, self.schedule, self.topology, layouts, itemsize)
 
     @property
     def peak(self) -> int:
@@ -101,7 +106,7 @@ class Planner:
             for count in set(counts)
         }
         config = configs[counts[0]]
-        settings = defaults.optimizer_settings(config, [1] * clients, 0)
+        settings = defaults.optimizer_settings(config)
         optimizer, anatomy = DecaConfig.parse(settings), self._anatomy(config.run)
 
         def ranks_of(count: int, sharding: str) -> Ranks:
@@ -111,21 +116,18 @@ class Planner:
             return Ranks.under_zero(count, zero.get("zero_optimization", {}))
 
         kinds = [(ranks_of(*kind), alike) for kind, alike in members.items()]
-        blocks = plan_blocks(
-            anatomy.model,
-            anatomy.trainable,
-            layers_per_block=optimizer.layers_per_block,
-            max_block_size=optimizer.max_block_size,
-            capacity=min(self._capacity(anatomy, ranks, optimizer, config.run.clients) for ranks, _ in kinds),
-            total_steps=optimizer.total_steps,
-            own=optimizer.blocks,
-        )
+        rule = named_rule(optimizer, 2 if config.run.site else clients)
+        buffers = (Elastic if config.run.site else Membership).buffers(rule)
+        capacity = min(self._capacity(anatomy, ranks, buffers) for ranks, _ in kinds)
+        blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
         per_step = sum(
             n * configs[n].run.batch_size * configs[n].run.gradient_accumulation_steps for n in counts
         )
         steps = defaults.run_length(
             config.run, len(blocks), optimizer.inner_steps, self._examples(config) / per_step
         )
+        optimizer = optimizer.model_copy(update={"total_steps": steps})
+        blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
         schedule = Schedule.fit(len(blocks), optimizer.inner_steps, steps)
         groups = []
         for ranks, alike in kinds:
@@ -134,21 +136,25 @@ class Planner:
             groups.append(
                 Group(
                     alike,
-                    Footprint(run, optimizer, machine, anatomy, ranks, topology, blocks, schedule, load),
+                    Footprint(
+                        run, optimizer, buffers, machine, anatomy, ranks, topology, blocks, schedule, load
+                    ),
                 )
             )
-        return Plan(config.run, optimizer, machine, self._data, blocks, schedule, steps, topology, groups)
+        return Plan(
+            config.run, optimizer, rule, machine, self._data, blocks, schedule, steps, topology, groups
+        )
 
     def _anatomy(self, run: RunConfig) -> Anatomy:
         if run.dtype not in self._anatomies:
             self._anatomies[run.dtype] = Anatomy(self._model_config, run, self._machine.kind == "cuda")
         return self._anatomies[run.dtype]
 
-    def _capacity(self, anatomy: Anatomy, ranks: Ranks, optimizer: DecaConfig, clients: int) -> int:
+    def _capacity(self, anatomy: Anatomy, ranks: Ranks, buffers: Buffers) -> int:
         apart = ranks.offloads_state and self._machine.kind == "cuda"
         weights = 0 if apart else ranks.held(anatomy.shapes) * anatomy.itemsize
         memory = self._machine.memory(ranks.count, host=apart)
-        return capacity_beside(weights, memory, ranks.count, anatomy.itemsize, optimizer, clients)
+        return capacity_beside(weights, memory, ranks.count, anatomy.itemsize, buffers)
 
     def _examples(self, config: TrainConfig) -> int:
         if isinstance(self._data, RealData):

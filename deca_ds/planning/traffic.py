@@ -11,12 +11,16 @@ from deca_ds.algorithm.blocks import Block
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.algorithm.topology import Topology
-from deca_ds.config import Compression, DecaConfig
-from deca_ds.gossip.codec import CODECS
-from deca_ds.gossip.mixer import chunk_size
-from deca_ds.gossip.network import due_at, turn_at, weights_every
+from deca_ds.config import Compression
+from deca_ds.exchange.codec import CODECS
+from deca_ds.exchange.mixer import chunk_size
+from deca_ds.exchange.network import COMPARED, hops_of
+from deca_ds.exchange.step import gossiped, turn_at
+from deca_ds.exchange.summing import length
+from deca_ds.optimizer.lockstep import tally_size
+from deca_ds.rules import Rule
 from deca_ds.sharding.base import Layout
-from deca_ds.sharding.common_ranges import arrange
+from deca_ds.sharding.common_ranges import CommonRange, arrange
 from deca_ds.transport.messages import HEADER_BYTES
 
 
@@ -24,13 +28,12 @@ from deca_ds.transport.messages import HEADER_BYTES
 class Traffic:
     """Over the whole run."""
 
-    gossip: int
-    averages: int
+    kinds: dict[str, int]
     busiest_client: int
 
     @property
     def total(self) -> int:
-        return self.gossip + self.averages
+        return sum(self.kinds.values())
 
 
 def payload(count: int, compression: Compression, itemsize: int = 4) -> int:
@@ -39,7 +42,7 @@ def payload(count: int, compression: Compression, itemsize: int = 4) -> int:
 
 
 def count_traffic(
-    config: DecaConfig,
+    rule: Rule,
     blocks: Sequence[Block],
     schedule: Schedule,
     topology: Topology,
@@ -47,49 +50,75 @@ def count_traffic(
     itemsize: int,
 ) -> Traffic:
     """`itemsize` is that of the weights, and so of the gradients that are sent."""
-    clients, chunk, steps = range(topology.clients), chunk_size(topology), schedule.total_steps or 0
+    config, clients, chunk, steps = (
+        rule.config,
+        range(topology.clients),
+        chunk_size(topology),
+        schedule.total_steps or 0,
+    )
+    # Without their names, the blocks of like layers are the same, and are worked out once.
+    shapes = [tuple(piece._replace(name="") for piece in block.pieces) for block in blocks]
 
-    # Without their names, the blocks of like layers are the same, and are arranged once.
-    ranges = [
-        _ranges(tuple(piece._replace(name="") for piece in b.pieces), frozenset(layouts)) for b in blocks
-    ]
-    stride = config.gossip_every if config.stagger else 1
+    @cache
+    def ranges(shape: tuple[Piece, ...], layout: Layout) -> list[list[CommonRange]]:
+        return [arrange(shape, layouts, layout, rank)[1] for rank in range(layout.ranks)]
 
-    def once(block: int, compression: Compression, first: int = 0, stride: int = 1, size: int = 4) -> int:
-        """Elements `first::stride` of each common range of the block, from one client to another."""
-        counts = (divmod(len(range(first, common, stride)), chunk) for common in ranges[block])
+    @cache
+    def once(
+        shape: tuple[Piece, ...], compression: Compression, comb: slice = slice(None), size: int = 4
+    ) -> int:
+        """These elements of each common range, from one client to another."""
+        held = (common.place for rank in ranges(shape, layouts[0]) for common in rank)
+        counts = (divmod(len(range(place.stop - place.start)[comb]), chunk) for place in held)
         return sum(
             whole * _message(chunk, compression, size) + _message(rest, compression, size)
             for whole, rest in counts
         )
 
-    by_turn: Counter[int] = Counter()
-    averaged = 0
-    for (first, taken), repeats in _visits(schedule, steps, topology.period).items():
-        for position in (first._replace(inner=inner) for inner in range(taken)):
-            due = due_at(position, config, topology.clients)
-            if due.gradients:
-                turn = turn_at(position, config.gossip_every) % topology.period
-                by_turn[turn] += repeats * once(first.block, config.compression, size=itemsize)
-            if due.weights:
-                turn = turn_at(position, weights_every(config)) % topology.period
-                by_turn[turn] += repeats * once(
-                    first.block, config.compression, position.inner % stride, stride
+    @cache
+    def summed(shape: tuple[Piece, ...], compares: bool) -> np.ndarray:
+        """By client, for a sum of gradients with its tally, or for a comparison of the weights."""
+        sent = np.zeros(topology.clients, object)
+        for client in clients:
+            for held in ranges(shape, layouts[client]):
+                values = [
+                    (COMPARED if compares else common.place.stop - common.place.start, common)
+                    for common in held
+                ]
+                hops = hops_of(
+                    topology,
+                    layouts,
+                    client,
+                    values + [(tally_size(len(shape)), common) for common in held if not compares],
                 )
-        # A visit that the end of the run cuts short is averaged all the same.
-        averaged += repeats * once(first.block, config.closing_compression) * config.closing_average
-    if not config.closing_average:
-        averaged = sum(once(block, "none") for block in range(schedule.reached(steps)))
+                counts = (length(chunks) for hop in hops for chunks in hop.sends.values())
+                sent[client] += sum(_message(count, "none", 8 if compares else itemsize) for count in counts)
+        return sent
 
-    gossip = np.array(
-        [sum(sent * len(topology.targets(c, turn)) for turn, sent in by_turn.items()) for c in clients],
-        object,
-    )
+    by_turn: Counter[int] = Counter()
+    sums, averaged = np.zeros(topology.clients, object), 0
+    for (first, taken), repeats in _visits(schedule, steps, topology.period).items():
+        shape = shapes[first.block]
+        for every, weights in ((rule.weights_every, True), (rule.others_every, False)):
+            for position in (first._replace(inner=inner) for inner in range(taken if every else 0)):
+                if comb := gossiped(config, position, every, weights):
+                    sent = once(shape, config.compression, comb, 4 if weights else itemsize)
+                    by_turn[turn_at(position, every) % topology.period] += repeats * sent
+        # A visit that the end of the run cuts short is closed all the same.
+        if rule.lockstep:
+            sums += repeats * (taken * summed(shape, False) + summed(shape, True))
+        elif config.closing_average:
+            averaged += repeats * once(shape, config.closing_compression)
+    if not config.closing_average:
+        averaged = sum(once(shape, "none") for shape in shapes[: schedule.reached(steps)])
+
+    gossip = [sum(sent * len(topology.targets(c, turn)) for turn, sent in by_turn.items()) for c in clients]
     # An average crosses each edge of the spanning tree once in each direction.
-    averages = np.array(
-        [averaged * (len(topology.children(c)) + (topology.parent(c) is not None)) for c in clients], object
+    averages = [averaged * (len(topology.children(c)) + (topology.parent(c) is not None)) for c in clients]
+    kinds = {"sums": list(sums), "gossip": gossip, "averages": averages}
+    return Traffic(
+        {kind: sum(sent) for kind, sent in kinds.items()}, max(map(sum, zip(*kinds.values(), strict=True)))
     )
-    return Traffic(gossip.sum(), averages.sum(), max(gossip + averages))
 
 
 def _message(count: int, compression: Compression, itemsize: int) -> int:
@@ -105,11 +134,3 @@ def _visits(schedule: Schedule, steps: int, period: int) -> Counter[tuple[Positi
         visits[first._replace(visit=first.visit % period, round=0), min(first.length, steps - step)] += 1
         step += first.length
     return visits
-
-
-@cache
-def _ranges(pieces: tuple[Piece, ...], layouts: frozenset[Layout]) -> list[int]:
-    """Their sizes. Every client's ranks hold the same ranges between them, so the fewest ranks are asked."""
-    layout = min(layouts, key=lambda layout: layout.ranks)
-    ranges = (common for rank in range(layout.ranks) for common in arrange(pieces, layouts, layout, rank)[1])
-    return [common.place.stop - common.place.start for common in ranges]

@@ -65,7 +65,7 @@ def of_run(run: Run) -> Iterator[Chart]:
     if run.columns["sent_bytes"][-1]:
         yield chart(
             "Bytes by block",
-            "Sent by all clients: gossip and closing averages, but not an average after the last step.",
+            "Sent by all clients: sums, gossip and closing averages, but not an average after the last step.",
             partial(_by_block, run, run.columns["sent_bytes"], "B"),
         )
 

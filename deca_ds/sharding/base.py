@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -117,3 +118,9 @@ class Shards(ABC):
         summed = values.to(self.device)
         dist.all_reduce(summed)
         return summed.to(values.device)
+
+
+@cache
+def group_beside(world: Any) -> Any:
+    """The client's ranks once more, for host tensors on another thread. The first call is collective."""
+    return dist.new_group(backend="gloo")

@@ -141,6 +141,21 @@ class Gateway:
             fetching=[site for site, vote in alive.items() if vote.settled < view.epoch and site in active],
         )
 
+    def returning(self) -> set[int]:
+        """Neighbours that are ready to be taken in again."""
+        assert self.roll
+        me, view = self.roll.keys.index(self.key), self._vote.view
+        return {
+            site
+            for site, vote in self._alive().items()
+            if vote.standing
+            and vote.standing.ready
+            and vote.standing.epoch == view.epoch
+            and site not in view.members
+            and site in self._vote.links
+            and me in vote.links
+        }
+
     # Called by the rank's link thread
 
     def receive(self, neighbour: str, message: Note | Have) -> None:

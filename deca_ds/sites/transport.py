@@ -130,6 +130,11 @@ class SiteTransport(Transport):
                 peer.client for peer, channel in self._thread.channels.items() if channel.blamed_in == epoch
             ]
 
+    def returning(self) -> set[int]:
+        """See `Gateway`. Only the first rank knows of any. Not collective."""
+        with self._thread.changed:
+            return self._thread.gateway.returning() if self._thread.gateway else set()
+
     def note_work(self) -> None:
         """Say that this rank is getting on, though it has nothing to send."""
         self._thread.active = True
@@ -141,6 +146,14 @@ class SiteTransport(Transport):
 
     def named(self, clients: Iterable[int]) -> str:
         return ", ".join(self.roll.names[client] for client in sorted(clients))
+
+    def say(self, message: str) -> None:
+        if not self.me.shard:
+            log.warning(message)
+
+    def since(self, moment: float, seconds: float) -> bool:
+        """Whether so long has passed, by any rank's clock."""
+        return any(self.gather(time.monotonic() - moment > seconds).values())
 
     def _open(self, config: SiteConfig, host: str) -> LinkThread:
         patience, links = min(config.deadline / 2, 15), None

@@ -1,7 +1,7 @@
-"""What the next view should be: who has dropped out, who comes back, and whether the closing average holds."""
+"""What the next view should be: who has dropped out, who comes back, and whose weights count."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import networkx as nx
 
@@ -33,7 +33,7 @@ def reports_among(view: View, votes: Votes) -> dict[int, Report]:
 
 
 def is_pressing(view: View, votes: Votes) -> bool:
-    """Whether all wait for the run to begin, or most members for another attempt at a closing average."""
+    """Whether all wait for the run to begin, or most members for a way on after a failure."""
     members, reports = members_among(view, votes), reports_among(view, votes)
     if not members:
         return all(vote.standing for vote in votes.values())
@@ -57,23 +57,36 @@ def next_view(
     if 2 * len(reports) <= len(members) or (late.intersection(working) and not overdue):
         return None
 
+    def furthest(sites: Iterable[int]) -> Report:
+        return max((reports[site] for site in sites), key=lambda report: (report.taken, report.step))
+
     failed = not all(report.ok for report in reports.values())
-    if failed and view.outcome == "retry":
+    again = failed and view.outcome in ("retry", "resumed") and furthest(reports).taken == view.taken
+    if again:
         # Edges only go from here on, so the attempts come to an end even beside a faulty neighbour.
         graph.remove_edges_from(set(map(_ordered, graph.edges)) - set(view.edges))
         graph.remove_edges_from((site, other) for site, report in reports.items() for other in report.blamed)
     kept = _largest_part(graph, reports)
-    if failed and view.outcome != "retry" and len(kept) < len(reports) and not overdue:
+    if failed and not again and len(kept) < len(reports) and not overdue:
         return None  # after a split, links come back one by one
 
-    closed, joining, versions = all(reports[site].ok for site in kept), [], list(view.versions)
-    report = reports[kept[0]]
-    if closed:
-        versions[report.block] = new_version()
+    # A sum that has reached one of those who stay holds for all: the others fetch its result. Any other is
+    # abandoned, and its step is not taken again.
+    best, closing = furthest(kept), [reports[site] for site in kept if reports[site].closing]
+    closed = len(closing) == len(kept) and all(report.ok for report in closing)
+    joining, versions = [site for site in kept if reports[site].taken != best.taken], list(view.versions)
+    if closed or best.taken is not None:
+        versions[best.block] = new_version()
         ready = (site for site, vote in votes.items() if vote.standing and vote.standing.ready)
-        joining = sorted(site for site in ready if site not in kept and set(graph[site]).intersection(kept))
-    changes = {"outcome": "closed" if closed else "retry", "step": report.step, "versions": versions}
-    return _successor(view, votes, graph, kept + joining, joining=joining, **changes)
+        joining += [site for site in ready if site not in kept and set(graph[site]).intersection(kept)]
+    changes = {
+        "outcome": "closed" if closed else "retry" if closing else "resumed",
+        "step": max(reports[site].step for site in kept),
+        "taken": None if closed else best.taken,
+    }
+    return _successor(
+        view, votes, graph, {*kept, *joining}, joining=sorted(joining), versions=versions, **changes
+    )
 
 
 def _founded(view: View, votes: Votes, graph: nx.Graph) -> View | None:
@@ -83,13 +96,17 @@ def _founded(view: View, votes: Votes, graph: nx.Graph) -> View | None:
     }
     if len(standings) < len(votes) or not nx.is_connected(graph):
         return None
-    merit = {site: (standing.whole, standing.step, standing.versions) for site, standing in standings.items()}
-    _, step, versions = best = max(merit.values())
+    merit = {
+        site: (own.whole, own.step, own.closing, own.versions, own.state) for site, own in standings.items()
+    }
+    _, step, _, versions, _ = best = max(merit.values())
     members = _largest_part(graph, [site for site in votes if merit[site] == best])
     return _successor(view, votes, graph, members, outcome="founded", step=step, versions=versions)
 
 
-def _successor(view: View, votes: Votes, graph: nx.Graph, members: list[int], **changes: object) -> View:
+def _successor(
+    view: View, votes: Votes, graph: nx.Graph, members: Collection[int], **changes: object
+) -> View:
     voters = view.voters | {site: vote.life for site, vote in votes.items()}
     edges = sorted(map(_ordered, graph.subgraph(members).edges))
     return View.model_validate(

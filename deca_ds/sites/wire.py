@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from deca_ds.sites.config import MAX_SITES, Key, Name
 
 #: Of these messages. All sites of a run must have the same.
-PROTOCOL = 1
+PROTOCOL = 2
 
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 Client = Annotated[int, Field(ge=0, lt=MAX_SITES)]
@@ -45,11 +45,14 @@ class View(Message):
     """Who trains, on which links, from which step on. A majority decides each one."""
 
     epoch: Number = 0
-    #: The run has begun or begun again; the block's closing average holds; or it must be done again.
-    outcome: Literal["founded", "closed", "retry"] = "founded"
+    #: The run has begun or begun again; the block's closing average holds; it must be done again; or the visit
+    #: goes on.
+    outcome: Literal["founded", "closed", "retry", "resumed"] = "founded"
     step: Number = 0
     #: For each block, a name for its agreed weights.
     versions: list[Number] = []
+    #: If members are in lockstep within a visit, Adam's steps in it. Its block's version then names its state.
+    taken: Number | None = None
     #: The life of each site that may vote on the next view.
     voters: dict[Client, Number] = {}
     members: list[Client] = []
@@ -59,12 +62,15 @@ class View(Message):
 
 
 class Report(Message):
-    """How a member's attempt at a closing average went."""
+    """How a member's attempt at a closing average went, or its last sum."""
 
     epoch: Number
     step: Number
     block: Number
     ok: bool
+    closing: bool = True
+    #: As in `View`.
+    taken: Number | None = None
     #: Neighbours that fell silent or sent something wrong.
     blamed: list[Client] = []
 
@@ -75,6 +81,10 @@ class Standing(Message):
     epoch: Number
     step: Number
     versions: list[Number]
+    #: Whether it has taken that step too, and has only the visit left to close.
+    closing: bool = False
+    #: In lockstep, a fingerprint of the block that it was visiting.
+    state: Number = 0
     #: Whether its blocks are all from one moment of the run.
     whole: bool
     #: Whether it lacks so little that the members should wait for it.

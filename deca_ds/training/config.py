@@ -53,17 +53,13 @@ class RunConfig(Settings):
         "torch", description="`torch` is NCCL on GPUs, else gloo; `local` runs the clients as threads."
     )
     topology: GraphName | OwnGraph = Field(
-        "ring", description='Who gossips with whom: a name, or a JSON file with "edges" or "matrix".'
+        "ring", description='Which clients are neighbours: a name, or a JSON file with "edges" or "matrix".'
     )
     timeout: float = Field(1800, gt=0, description="Seconds to wait for a silent client.")
     dirichlet: float | None = Field(
         None,
         gt=0,
         description="Skew the labels of a split file; smaller is more skewed. Unset: an even split.",
-    )
-    weighting: Literal["equal", "examples"] | None = Field(
-        None,
-        description="How clients count. Unset: by their examples if every gradient is tracked, else equally.",
     )
 
     passes: float | None = Field(
@@ -73,17 +69,6 @@ class RunConfig(Settings):
     max_steps: Count | None = Field(None, description="Length in steps, or a limit on `passes` or `rounds`.")
     batch_size: Count = Field(8, description="Examples in a micro-batch, per rank.")
     gradient_accumulation_steps: Count = Field(1, description="Micro-batches in a step.")
-    lr: float | None = Field(
-        None, ge=0, description="Peak learning rate. Unset: 0.0025 / sqrt(hidden size); 5e-5 under `paper`."
-    )
-    lr_schedule: Literal["linear", "cosine", "constant"] | None = Field(
-        None, description="Decay after a short warm-up, or neither. Unset: linear; constant under `paper`."
-    )
-    max_grad_norm: float | None = Field(
-        None,
-        ge=0,
-        description="Clip a client's gradient to this norm; 0 or unset is off.",
-    )
     dtype: Dtype | None = Field(
         None,
         description="Of the weights. Unset: bfloat16 where it is native and the model is wide, else float32.",
@@ -156,7 +141,7 @@ class RunConfig(Settings):
 
 
 _PER_CLIENT = ("data", "eval_data", "shards", "sharding")
-#: Each group of settings, with the fields that the run sets itself or restates with its own default.
+#: Each group of settings, with the fields that the run sets itself or restates.
 GROUPS: dict[str, tuple[type[Settings], frozenset[str]]] = {
     "run": (RunConfig, frozenset()),
     "data": (DataConfig, frozenset()),
@@ -171,6 +156,8 @@ class TrainConfig:
     optimizer: DecaConfig
     #: The user's DeepSpeed file, or nothing.
     deepspeed: dict[str, Any]
+    #: What the user's sources say, merged.
+    given: dict[str, Any]
     #: Where one source of settings overrode another.
     notices: tuple[str, ...] = ()
     #: The file of `--config`.

@@ -33,7 +33,7 @@ def announce(run: RunConfig, optimizer: DECA, steps: int, sizes: list[int], held
         )
     logger.info(f"Graph    {graph}, spectral gap {optimizer.topology.spectral_gap:.3f}")
     logger.info(
-        f"Length   {steps:,} steps, {last.length} to a block, in {last.round + 1} round(s); lr {run.lr:g}"
+        f"Length   {steps:,} steps, {last.length} to a block, in {last.round + 1} round(s); lr {optimizer.config.lr:g}"
     )
 
 

@@ -20,6 +20,7 @@ from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
 from deca_ds.fast import fast_step, int8
+from deca_ds.optimizer import saving
 from deca_ds.training import defaults, display
 from deca_ds.training.client_data import load_data
 from deca_ds.training.config import TrainConfig
@@ -39,10 +40,10 @@ from deca_ds.world.agreement import digest, require_same
 logger = logging.getLogger("deca_ds")
 
 #: Hosts may be given different commands. These settings decide how long and how all clients learn.
-_COMMON = {"passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting"}
+_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting")
 
-#: The optimizer checks the blocks themselves, whichever settings gave them. A graph goes by its fingerprint.
-_FREE_ON_RESUME = {"total_steps", "overlap", "blocks", "layers_per_block", "max_block_size", "topology"}
+#: The optimizer checks the blocks itself. A graph goes by its fingerprint, and the weighting by what it gives.
+_FREE_ON_RESUME = (saving.FREE | {"weighting"}) - {"seed"}
 
 
 class Job:
@@ -59,7 +60,7 @@ class Job:
         run = config.run
         remedy = "Give every host the same"
         require_same(world, "their checkpoints", run.model_dump(include={"save_every", "resume"}), remedy)
-        require_same(world, "their runs", run.model_dump(include=_COMMON), remedy, sites=True)
+        require_same(world, "their runs", {name: config.flat()[name] for name in _COMMON}, remedy, sites=True)
         self.data = load_data(config, pretrained, world)
         self.batches = Batches(
             self.data.training,
@@ -69,9 +70,10 @@ class Job:
             run.gradient_accumulation_steps,
             run.seed,
         )
-        self.engine = make_engine(defaults.optimizer_settings(config, self.data.sizes, world.client))
+        self.engine = make_engine(defaults.optimizer_settings(config))
         self.optimizer = self.engine.optimizer
         self.optimizer.check_weights()
+        self._share = self.optimizer.weigh(len(self.data.training))
         #: Seconds of this launch outside the training loop.
         self._phases = {"start-up": time.time() - start_time()}
         self.output, self._divergence = Output(run), Divergence(pretrained.vocabulary)
@@ -135,7 +137,7 @@ class Job:
         if optimizer.config.total_steps != progress.steps:
             optimizer.fit(progress.steps)
         with world.together():
-            defaults.schedule_rate(self.config, optimizer, progress.steps)
+            defaults.follow_scheduler(self.config, optimizer, progress.steps)
             if run.frozen_int8:
                 int8.require_support(world.device)
                 fast_step(self.engine.model, frozen_int8=True)
@@ -159,10 +161,10 @@ class Job:
         """What must not change between a checkpoint and its resume."""
         run, optimizer = self.run, self.optimizer
         return (
-            run.model_dump(include={"clients", "dtype", "freeze_embeddings", "frozen_int8", "lr_schedule"})
+            run.model_dump(include={"clients", "dtype", "freeze_embeddings", "frozen_int8"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
             # A site's weight depends on which other sites there are, and that may change.
-            | ({"client_weight": 1.0} if run.site else {})
+            | {"client_weight": 1.0 if run.site else self._share}
             | fingerprint(optimizer.shards)
             | {
                 "the training data's fingerprint": self.data.training.fingerprint,

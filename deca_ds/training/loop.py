@@ -65,17 +65,16 @@ def train_steps(
             if need == "now":
                 saver.commit()
 
-    if optimizer.membership:
-        optimizer.membership.while_waiting = while_waiting
-        optimizer.meet()
+    optimizer.membership.while_waiting = while_waiting
+    optimizer.meet()
     interrupts.listening = True
     with progress_bar(optimizer.steps, progress.steps, world.is_leader) as show:
         while (step := optimizer.steps + 1) <= progress.steps:
             block = optimizer.blocks[optimizer.schedule.at(step - 1).block]
             _seed_dropout(run.seed, world, step)
             batch = batches.at(-(-progress.examples // batches.size))
+            progress.examples += batches.size  # first, since a site that waits saves within the step
             journal.record(step, engine.step(batch), batch.tokens)
-            progress.examples += batches.size
 
             last = optimizer.steps == progress.steps
             scheduled = bool(run.save_every and step % run.save_every == 0)

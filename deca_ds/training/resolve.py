@@ -1,5 +1,7 @@
 """Merges the sources of settings: a flag beats the config file, which beats DeepSpeed's file."""
 
+from collections.abc import Container
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from deca_ds.data.config import DataConfig
 from deca_ds.errors import ConfigError
 from deca_ds.training import zero_config
 from deca_ds.training.config import GROUPS, RunConfig, TrainConfig
+from deca_ds.training.run_folder import RunFolder
 from deca_ds.training.stored_settings import read_settings
 
 _GROUP_OF = {
@@ -17,6 +20,8 @@ _GROUP_OF = {
     for name in settings.model_fields
     if name not in hidden
 }
+#: Of the run's own settings, those that a resume may not change. The length, the batch and the ranks may.
+_KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed"}
 
 
 def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
@@ -32,7 +37,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
     run, data, optimizer = _parse(values)
 
     notices = []
-    final = TrainConfig(run, data, optimizer, deepspeed).flat()
+    final = TrainConfig(run, data, optimizer, deepspeed, values).flat()
     for name in values.keys() & final.keys():
         *losers, (winner, _) = [source for source in sources if source[1].get(name) is not None]
         notices += [
@@ -40,12 +45,39 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
             for loser, stated in losers
             if stated[name] not in (final[name], values[name]) and [stated[name]] != final[name]
         ]
-    if run.lr_schedule and deepspeed.pop("scheduler", None):
-        notices.append(f"lr_schedule = {run.lr_schedule} overrides the scheduler in {path}.")
+    if optimizer.lr_schedule and deepspeed.pop("scheduler", None):
+        notices.append(f"lr_schedule = {optimizer.lr_schedule} overrides the scheduler in {path}.")
     scheduler = deepspeed.get("scheduler", {}).get("type")
     if scheduler in ("OneCycle", "LRRangeTest") and any("lr" in stated for _, stated in sources[1:]):
         raise ConfigError(f"the scheduler {scheduler} in {path} sets its own rates; drop it or 'lr'")
-    return TrainConfig(run, data, optimizer, deepspeed, tuple(sorted(notices)), file)
+    return TrainConfig(run, data, optimizer, deepspeed, values, tuple(sorted(notices)), file)
+
+
+def began_with(run: RunConfig) -> dict[str, Any]:
+    """The settings of the run that is to be resumed, if this host has them. Every format spells all of them out."""
+    home = RunFolder(run.output)
+    folders = (folder for folder in (home.successor, home) if run.resume and folder.wrote(folder.settings))
+    return next((read_json(folder.settings) for folder in folders if folder.saved()), {})
+
+
+def continuing(
+    config: TrainConfig, earlier: dict[str, Any], given_elsewhere: Container[str] = ()
+) -> TrainConfig:
+    """What is left unset stays as the run began, whatever the defaults and presets have become.
+
+    What another host's command gives may be that host's own, such as its 'client_weight'.
+    """
+    if earlier.get("preset") != config.optimizer.preset:
+        return config
+    kept = {
+        name: value
+        for name, value in earlier.items()
+        if value is not None
+        and name not in given_elsewhere
+        and (name in _KEPT or _GROUP_OF.get(name, "run") != "run")
+    }
+    run, data, optimizer = _parse(kept | config.given)
+    return replace(config, run=run, data=data, optimizer=optimizer)
 
 
 def _merge(sources: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
@@ -61,4 +93,6 @@ def _parse(values: dict[str, Any]) -> tuple[RunConfig, DataConfig, DecaConfig]:
     def of(group: str) -> dict[str, Any]:
         return {name: value for name, value in values.items() if _GROUP_OF[name] == group}
 
-    return RunConfig.parse(of("run")), DataConfig.parse(of("data")), DecaConfig.parse(of("optimizer"))
+    run = RunConfig.parse(of("run"))
+    shared = run.model_dump(include={"topology", "seed"})
+    return run, DataConfig.parse(of("data")), DecaConfig.parse(of("optimizer") | shared)

@@ -19,6 +19,7 @@ from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.job import Job
 from deca_ds.training.launch import threads_for
 from deca_ds.training.pretrained import Pretrained, load_model
+from deca_ds.training.resolve import began_with, continuing
 from deca_ds.world import World, devices, join, join_sites
 from deca_ds.world.agreement import require_same_program
 
@@ -43,6 +44,8 @@ def run_rank(config: TrainConfig) -> None:
     native = all(world.gather(defaults.has_native_bfloat16(world.device)).values())
     native = all(world.survey("their hardware", native))
     with world.together():
+        earlier, given = zip(*world.gather([began_with(run), list(config.given)]).values(), strict=True)
+        config = continuing(config, began_with(run) or max(earlier, key=len), set().union(*given))
         config = defaults.fit_settings(config, pretrained.hidden_size, native, world.shards)
 
     def make_engine(settings: dict[str, Any]) -> Engine:
@@ -58,6 +61,7 @@ def run_rank(config: TrainConfig) -> None:
 def run_threads(config: TrainConfig) -> None:
     _prepare(config, True, config.run.clients)
     pretrained, device = Pretrained.open(config.run.model), devices.claim(0)
+    config = continuing(config, began_with(config.run))
     config = defaults.fit_settings(config, pretrained.hidden_size, defaults.has_native_bfloat16(device), 1)
     cache_bytes = config.run.cache_bytes
     if cache_bytes is None:

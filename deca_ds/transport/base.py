@@ -1,4 +1,4 @@
-"""The contract between gossip and whatever carries its bytes."""
+"""The contract between the exchanges and whatever carries its bytes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from deca_ds.errors import LinkError
 
-#: What a transfer is for: gossip of weights, the two ways of the closing average, a site's catching up, or gossip
-#: of gradients.
-GOSSIP, UP, DOWN, FETCH, TRACK = range(5)
+#: What a transfer is for: gossip of weights, the two ways of the closing average, a site's catching up, gossip
+#: of gradients, or a sum.
+GOSSIP, UP, DOWN, FETCH, TRACK, SUM = range(6)
 
 
 class Peer(NamedTuple):
@@ -50,6 +50,9 @@ class Transport(ABC):
     shards: tuple[int, ...]
     #: Bytes that `post` has sent from this rank, stamps included.
     sent_bytes: int
+    #: Whether posts, jobs and the client's collectives all run in the order of their calls, one at a time. A
+    #: receive then cannot be posted ahead of a send that it depends on.
+    ordered = False
 
     @abstractmethod
     def gather(self, value: Any) -> dict[Peer, Any]:

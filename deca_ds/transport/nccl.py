@@ -58,6 +58,8 @@ class _Receipt(NamedTuple):
 
 
 class NcclTransport(PairTransport):
+    ordered = True
+
     def __init__(self, roster: Roster, device: torch.device) -> None:
         super().__init__(roster)
         self._device = device

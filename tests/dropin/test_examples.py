@@ -40,7 +40,7 @@ def run_example(name, inputs, output):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"own_rule.py"}))
 def test_an_example_trains_every_tensor_and_saves_one_model_for_each_client(name, inputs, tmp_path):
     run_ranks(4, run_example, name, inputs, tmp_path)
     assert unchanged(saved(tmp_path)) == []

@@ -10,11 +10,11 @@ import deepspeed
 import torch
 
 import deca_ds
-from deca_ds.integrations import patches
+from deca_ds import patches
 from tests.dropin.tiny import config, make_model
 from tests.ranks import run_ranks
 
-TABLE = (*patches.DEEPSPEED, *patches.CPU_ZERO3, *patches.SCRIPTS, *patches.CLIENTS)
+TABLE = (*patches.FREEZING, *patches.DEEPSPEED, *patches.CPU_ZERO3, *patches.SCRIPTS, *patches.CLIENTS)
 LIBRARIES = (
     "accelerate",
     "deepspeed",

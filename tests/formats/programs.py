@@ -18,6 +18,7 @@ from tests.sites.network import in_threads
 from tests.training.runs import command, flags
 
 PRESETS = ("default", "paper", "wan")
+SCHEDULERS = ("relative", "absolute")
 CLIENTS, SITES = 4, 3
 SAVED_AT, STEPS = 13, 24
 
@@ -31,7 +32,6 @@ def _train(folder, settings):
     common = {
         "model": "base",
         "data": "train.csv",
-        "batch_size": 2,
         "max_steps": STEPS,
         "save_every": SAVED_AT,
     }
@@ -73,6 +73,28 @@ def state_dict(folder, preset, resume=False):
         return {name: value.clone() for name, value in model.state_dict().items()}
 
     save_file(deca_ds.simulate(toys.toy(), CLIENTS, client)[0], home / "model.safetensors")
+
+
+def scheduled(folder, kind, resume=False):
+    """A lone client with the default rate, and a scheduler that begins from that rate or from one of its own."""
+    model, home = tiny.make_model(hidden_size=8), Path(folder, f"scheduled-{kind}")
+    home.mkdir(exist_ok=True)
+    optimizer = deca_ds.DECA(model, total_steps=STEPS)
+    if kind == "relative":
+        optimizer.follow(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 3 * (1 - step / STEPS)))
+    else:
+        optimizer.follow(torch.optim.lr_scheduler.OneCycleLR(optimizer, 8.8e-4, STEPS, cycle_momentum=False))
+    if resume:
+        weights, state = torch.load(home / "saved.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    while optimizer.steps < STEPS:
+        row = tiny.make_data(1, optimizer.steps)[0]["input_ids"][None]
+        model(row, labels=row).loss.backward()
+        optimizer.step()
+        if optimizer.steps == SAVED_AT:
+            torch.save((model.state_dict(), optimizer.state_dict()), home / "saved.pt")
+    save_file(model.state_dict(), home / "model.safetensors")
 
 
 def _deepspeed(folder, preset, resume):

@@ -122,3 +122,10 @@ def test_a_script_resumes_from_its_checkpoint(release, copy, program, name, pres
     (copy / f"{name}-{preset}" / "model.safetensors").unlink()
     program(copy, preset, resume=True)
     assert_same_model(release, copy, f"{name}-{preset}")
+
+
+@pytest.mark.parametrize("kind", programs.SCHEDULERS)
+def test_a_scheduler_goes_on_from_the_rate_that_its_run_began_with(release, copy, kind):
+    (copy / f"scheduled-{kind}" / "model.safetensors").unlink()
+    programs.scheduled(copy, kind, resume=True)
+    assert_same_model(release, copy, f"scheduled-{kind}")

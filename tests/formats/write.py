@@ -39,6 +39,8 @@ def write(folder, release):
     for site in range(programs.SITES):
         write_topics(folder / f"site-{site}.csv", 24 * (1 + site), seed=site)
     programs.sites(folder)
+    for kind in programs.SCHEDULERS:
+        programs.scheduled(folder, kind)
     for preset in programs.PRESETS:
         for program in (programs.train, programs.state_dict, programs.deepspeed, programs.trainer):
             program(folder, preset)

@@ -16,12 +16,15 @@ from tests.ranks import run_ranks
 from tests.reference import distance
 
 APART = {"topology": {"matrix": reference.one_way(2)}}
+TRACKING = {"signal": "tracking"}
 CONFIGS = sorted((Path(__file__).parents[2] / "ds_configs").glob("*.json"))
 SCHEDULED = {
     "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 12, "warmup_num_steps": 2}},
     "zero_optimization": {"stage3_gather_16bit_weights_on_model_save": True},
 }
-RESUMED = [(stage, {}, False) for stage in range(4)] + [
+RESUMED = [(stage, TRACKING, False) for stage in range(4)] + [
+    (0, {"overlap": True}, False),
+    (3, {}, True),
     (0, {"preset": "paper"}, False),
     (3, {"preset": "paper"}, True),
     (2, {"compression": "int4", "closing_compression": "int8", "overlap": True}, True),

@@ -57,8 +57,8 @@ def results(shards):
 
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize(("sharding", "layers"), CASES)
-def test_state_is_20_bytes_for_each_of_the_ranks_elements_and_stays_flat(shards, sharding, layers):
+def test_state_is_16_bytes_for_each_of_the_ranks_elements_and_stays_flat(shards, sharding, layers):
     for found in results(shards):
         state, growth = found[sharding, layers]
-        assert state == pytest.approx(20 * layers * WIDTH**2 / shards, rel=0.01)
+        assert state == pytest.approx(16 * layers * WIDTH**2 / shards, rel=0.01)
         assert abs(growth) < 0.01 * state

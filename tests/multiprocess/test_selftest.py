@@ -28,7 +28,7 @@ def _over_a_corrupting_link():
     post = world.transport.post
     if world.client == 1:
         world.transport.post = lambda stamp, sends, receives: post(
-            stamp, {peer: tensor * 1.1 for peer, tensor in sends.items()}, receives
+            stamp, {peer: (tensor * 1.1).to(tensor.dtype) for peer, tensor in sends.items()}, receives
         )
     for check in (selftest.gossip, selftest.training):
         with pytest.raises(DecaError, match="is wrong by"), world.together():

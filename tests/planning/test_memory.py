@@ -86,7 +86,7 @@ def measured(tmp_path_factory):
     texts = [{"text": " ".join(words.choices(FILLERS, k=127))} for _ in range(8)]
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, texts)))
     common = {"data": str(folder / "data.jsonl"), "clients": 1, "batch_size": 4, "max_length": 128}
-    common |= {"rounds": 1, "inner_steps": 2, "max_steps": 4, "save_every": 0}
+    common |= {"rounds": 1, "inner_steps": 2, "max_steps": 4, "save_every": 0, "layers_per_block": 2}
     runs = {}
     for index, (name, (ranks, family, config, settings)) in enumerate(CASES.items()):
         model = write_model(folder / str(index))

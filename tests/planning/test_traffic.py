@@ -11,7 +11,7 @@ from torch import nn
 
 from deca_ds import DECA, simulate
 from deca_ds.config import ClosingCompression, Compression, GraphName
-from deca_ds.gossip import mixer
+from deca_ds.exchange import mixer, summing
 from deca_ds.planning.traffic import count_traffic
 from tests.planning.plans import plan
 from tests.training.runs import summary, train
@@ -66,10 +66,17 @@ def test_a_run_does_what_its_plan_said(inputs, tmp_path, ranks, cases):
         },
         optional={"signal": st.just("paper")},
     )
-    | st.just({"preset": "wan"}),
+    | st.sampled_from([{"preset": "wan"}, {"stagger": True}, {}]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_bytes_are_exact_on_any_graph_and_schedule(clients, steps, settings, coding, dtype):
+@pytest.mark.parametrize("sums", [False, True])
+def test_bytes_are_exact_on_any_graph_and_schedule(sums, clients, steps, settings, coding, dtype):
+    if sums:
+        settings, coding = (
+            settings | {"gossip_every": 1, "topology": settings["topology"].removeprefix("one-peer-")},
+            {},
+        )
+
     def client(model, world):
         optimizer = DECA(model, world=world, total_steps=steps, layers_per_block=1, **settings, **coding)
         for _ in range(steps):
@@ -79,11 +86,11 @@ def test_bytes_are_exact_on_any_graph_and_schedule(clients, steps, settings, cod
         return optimizer, world.transport.sent_bytes
 
     # Small enough to cut these blocks into several messages.
-    with patch.object(mixer, "CHUNK_BUDGET", 512):
+    with patch.object(mixer, "CHUNK_BUDGET", 512), patch.object(summing, "SMALLEST_CHUNK", 32):
         model = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 7), nn.Linear(7, 3)).to(dtype)
         optimizers, sent = zip(*simulate(model, clients, client), strict=True)
         own = optimizers[0]
         planned = count_traffic(
-            own.config, own.blocks, own.schedule, own.topology, [own.shards.layout] * clients, dtype.itemsize
+            own.rule, own.blocks, own.schedule, own.topology, [own.shards.layout] * clients, dtype.itemsize
         )
     assert (planned.total, planned.busiest_client) == (sum(sent), max(sent))

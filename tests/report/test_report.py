@@ -69,13 +69,14 @@ def runs(trained, tmp_path, monkeypatch):
 
 def test_the_manuals_pages_show_the_runs_and_need_nothing_else(runs):
     one, both = (report(*words[1:]) for words in shown_commands("docs/reports.md"))
-    titles = {"Training loss", "Distance between clients", "Block timeline", "Graph", "Label skew"}
+    titles = {"Training loss", "Block timeline", "Graph", "Label skew"}
     assert titles | {"Time by phase", "Time by block", "Bytes by block"} <= set(one.within("h3"))
     scores = summary(runs / "demo")
     assert f"{scores['eval_before']['loss']:.3f} → {scores['eval']['loss']:.3f}" in one.within("td")
     assert {"client 2", *scores["blocks"]} <= set(one.within("text"))
     assert f"{scores['label_counts'][0]['food'] / scores['examples'][0]:.0%}" in one.within("td")
 
+    assert both.within("h3").count("Distance between clients") == 1  # only where clients gossip
     assert "preset" in both.within("th") and "batch_size" not in both.within("th")
     assert f"{summary(runs / 'wan')['eval_clients'][1]['loss']:.3f}" in both.within("td")
     assert not {"script", "link", "img", "iframe"} & set(both.tags)

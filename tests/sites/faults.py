@@ -3,9 +3,12 @@
 import copy
 import random
 import time
+from collections import defaultdict
 from threading import Event, Lock
 from typing import NamedTuple
 from unittest.mock import patch
+
+import torch
 
 import deca_ds
 from benchmarks.loopback_sites import write_sites
@@ -35,13 +38,26 @@ class Killed(Exception):
 
 class Story:
     def __init__(
-        self, folder, graph, faults=(), *, loss=0.0, seed=0, deadline=DEADLINE, dial_only=(), **settings
+        self,
+        folder,
+        graph,
+        faults=(),
+        *,
+        loss=0.0,
+        seed=0,
+        deadline=DEADLINE,
+        dial_only=(),
+        pause=0,
+        **settings,
     ):
         self.files = write_sites(folder, graph, deadline=deadline, dial_only=dial_only)
         self.settings = toys.SETTINGS | {"total_steps": STEPS, "lr": 2e-2} | settings
         #: The steps that each site took itself, over all its lives, and those at which it was told to save.
         self.taken = [[] for _ in self.files]
         self.saves = [[] for _ in self.files]
+        #: By view and step: each site that began that sum, with its state at the time.
+        self.sums = defaultdict(dict)
+        self._batches, self._repeats, self._pause = set(), [], pause
         self._sites = {read_keys(read_site(file)).public: site for site, file in enumerate(self.files)}
         self._faults, self._began, self._pieces = list(faults), {}, [0] * len(self.files)
         self._loss, self._chance, self._deadline = loss, random.Random(seed), deadline
@@ -63,6 +79,26 @@ class Story:
                 site.result(timeout)
                 for site in [in_thread(self._lives, site) for site in self._sites.values()]
             ]
+
+    def assert_sums_were_whole(self):
+        """Sites that sum together hold the same bits, and none offers one batch to two sums."""
+        assert self.sums and not self._repeats
+        for key, states in self.sums.items():
+            assert len(set(states.values())) == 1, f"sites {list(states)} differ at (view, step) {key}"
+
+    def _record_sums(self, site, optimizer, model):
+        stock, life = optimizer.rule.step, object()
+
+        def step(block, exchange):
+            at = block.position.visit, block.position.inner
+            finished = (p.detach().view(-1) for p in model.parameters() if not p.requires_grad)
+            state = torch.cat([*block.buffers.values(), block.taken[None], *finished])
+            self.sums[optimizer.membership.view.epoch, at][site] = state.numpy().tobytes()
+            self._repeats += [at] * ((life, at) in self._batches and block.g.any().item())
+            self._batches.add((life, at))
+            stock(block, exchange)
+
+        optimizer.rule.step = step
 
     def _opening(self, real):
         def open_message(links, key, *message):
@@ -111,6 +147,7 @@ class Story:
         if saved:
             model.load_state_dict(saved[0])
             optimizer.load_state_dict(saved[1])
+        self._record_sums(site, optimizer, model)
 
         def pause(save):
             nonlocal saved
@@ -131,6 +168,7 @@ class Story:
             if optimizer.steps == self.settings["total_steps"] - 1 and not self._recovered():
                 time.sleep(0.01)
                 continue
+            time.sleep(self._pause)
             self.taken[site].append(optimizer.steps)
             toys.loss_of(model, site % 4, optimizer.steps).backward()
             optimizer.step()

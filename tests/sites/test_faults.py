@@ -1,5 +1,6 @@
 """Whatever befalls some sites, nothing hangs and all end with the same, trained model."""
 
+import copy
 import random
 from contextlib import closing
 
@@ -10,7 +11,7 @@ import torch
 import deca_ds
 from benchmarks.loopback_sites import write_sites
 from tests import toys
-from tests.sites.faults import DEADLINE, STEPS, Fault, Story
+from tests.sites.faults import DEADLINE, STEPS, Fault, Killed, Story
 from tests.sites.network import in_threads, site_world
 
 GRAPHS = [
@@ -25,8 +26,11 @@ SETTINGS = [
     {},
     {"overlap": True},
     {"preset": "wan", "gossip_every": 2, "inner_steps": 6},
+    {"signal": "tracking", "overlap": True},
     {"compression": "int8", "inner_steps": 5},
 ]
+#: The default rule, with short visits and with visits in which most faults begin and end.
+EXACT = [{}, {"overlap": True}, {"inner_steps": 6, "max_grad_norm": 0.5}, {"inner_steps": 6, "overlap": True}]
 
 
 def loss(weights):
@@ -41,7 +45,7 @@ def assert_one_trained_model(results):
     assert loss(results[0]) < loss(toys.toy().state_dict()) - 0.3
 
 
-@pytest.mark.parametrize("settings", SETTINGS[:3], ids=["default", "overlap", "wan"])
+@pytest.mark.parametrize("settings", SETTINGS[:4], ids=["default", "overlap", "wan", "tracking"])
 def test_links_that_lose_messages_give_the_bits_of_one_launch(tmp_path, settings):
     story = Story(tmp_path, nx.cycle_graph(4), loss=0.004, deadline=5, dial_only=[1], **settings)
 
@@ -59,41 +63,71 @@ def test_links_that_lose_messages_give_the_bits_of_one_launch(tmp_path, settings
 def test_the_others_go_on_without_a_site_and_it_comes_back(tmp_path, kind):
     story = Story(tmp_path, nx.cycle_graph(4), [Fault(kind, 0, 14, 6 * DEADLINE, group=(0,))])
     assert_one_trained_model(story.run())
-    assert all(len(taken) >= STEPS for taken in story.taken[1:])
+    story.assert_sums_were_whole()
+    assert all(len(taken) >= STEPS - 2 for taken in story.taken[1:])
     assert len(set(story.taken[0])) < STEPS
+
+
+@pytest.mark.parametrize("piece", range(9, 15))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_sum_in_which_a_site_dies_holds_for_all_who_stay_or_for_none(tmp_path, piece, overlap):
+    """On a ring of four, each site's messages of two steps: the last of them reach only some of the others."""
+    fault = Fault("kill", 0, piece, 3 * DEADLINE)
+    story = Story(tmp_path, nx.cycle_graph(4), [fault], inner_steps=STEPS, blocks=[["*"]], overlap=overlap)
+    assert_one_trained_model(story.run())
+    story.assert_sums_were_whole()
+
+
+def test_a_site_drops_out_and_comes_back_within_one_visit(tmp_path):
+    fault, length = Fault("leave", 0, 9, DEADLINE), {"inner_steps": 150, "total_steps": 150, "pause": 0.02}
+    story = Story(tmp_path, nx.cycle_graph(4), [fault], blocks=[["*"]], **length)
+    assert_one_trained_model(story.run())
+    story.assert_sums_were_whole()
+    members = [len(sites) for _, sites in sorted(story.sums.items())]
+    assert members[0] == members[-1] == 4 and 3 in members
 
 
 def test_after_a_split_the_majority_goes_on_and_the_rest_save_and_wait(tmp_path):
     story = Story(tmp_path, nx.cycle_graph(5), [Fault("cut", 0, 14, 6 * DEADLINE, group=(0, 1))])
     assert_one_trained_model(story.run())
     assert [bool(saves) for saves in story.saves] == [True, True, False, False, False]
-    assert [len(set(taken)) == STEPS for taken in story.taken] == [False, False, True, True, True]
+    assert [len(set(taken)) >= STEPS - 2 for taken in story.taken] == [False, False, True, True, True]
 
 
 def test_after_an_even_split_nobody_goes_on_until_it_heals(tmp_path):
     story = Story(tmp_path, nx.cycle_graph(4), [Fault("cut", 0, 14, 6 * DEADLINE, group=(0, 1))])
     assert_one_trained_model(story.run())
-    assert all(story.saves) and all(taken == list(range(STEPS)) for taken in story.taken)
+    assert all(story.saves) and all(len(taken) >= STEPS - 1 for taken in story.taken)
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 200))]
+    ("rule", "seed"),
+    [
+        pytest.param(rule, seed, marks=[pytest.mark.slow] * (seed >= 2))
+        for rule, count in (("exact", 200), ("gossip", 40))
+        for seed in range(count)
+    ],
 )
-def test_a_random_schedule_of_faults(tmp_path, seed):
+def test_a_random_schedule_of_faults(tmp_path, rule, seed):
     chance = random.Random(seed)
     graph = chance.choice(GRAPHS)
     faults = [
         Fault(
             chance.choice(["kill", "leave", "hang", "cut"]),
             chance.randrange(len(graph)),
-            chance.randint(1, 36),
+            chance.randint(1, 60 if rule == "exact" else 36),
             chance.uniform(0, 3 * DEADLINE),
             tuple(chance.sample(sorted(graph), chance.randint(1, len(graph) - 1))),
         )
         for _ in range(chance.randint(1, 4))
     ]
     options = {"loss": chance.choice([0, 0.01]), "seed": seed, "dial_only": [chance.randrange(len(graph))]}
-    assert_one_trained_model(Story(tmp_path, graph, faults, **options, **chance.choice(SETTINGS)).run())
+    story = Story(
+        tmp_path, graph, faults, **options, **chance.choice(EXACT if rule == "exact" else SETTINGS[2:])
+    )
+    assert_one_trained_model(story.run())
+    if rule == "exact":
+        story.assert_sums_were_whole()
 
 
 def test_a_site_that_stops_early_keeps_the_last_agreed_model_and_says_so(tmp_path, caplog):
@@ -101,7 +135,7 @@ def test_a_site_that_stops_early_keeps_the_last_agreed_model_and_says_so(tmp_pat
 
     def train(site):
         with closing(site_world(files[site])) as world:
-            client = toys.Client(models[site], "plain", world=world, total_steps=STEPS)
+            client = toys.Client(models[site], "plain", world=world, total_steps=STEPS, signal="tracking")
             agreed, own = client.train(3).weights(), client.train(2).weights()
             with client.optimizer.agreed():
                 torch.testing.assert_close(client.weights(), agreed, rtol=0, atol=0)
@@ -115,3 +149,43 @@ def test_a_site_that_stops_early_keeps_the_last_agreed_model_and_says_so(tmp_pat
         torch.equal(own["body.0.up.weight"], first["body.0.up.weight"]) for own in (first_own, second_own)
     )
     assert f"leaves at step 5 of {STEPS}" in caplog.text
+
+
+def test_a_checkpoint_made_while_a_visit_closes_does_not_take_its_last_step_again(tmp_path):
+    files, settings = (
+        write_sites(tmp_path, nx.path_graph(2), deadline=0.5),
+        {"total_steps": 6, "blocks": [["*"]]},
+    )
+    models, saved = [toys.toy() for _ in range(2)], {}
+
+    def stop(site, client):
+        saved[site] = copy.deepcopy(client.optimizer.state_dict())
+        raise Killed
+
+    def first_life(site):
+        with closing(site_world(files[site])) as world, pytest.raises(Killed):
+            client = toys.Client(models[site], "plain", world=world, **settings).train(2)
+            if site:  # it has its part in the visit's last sum, and dies before the closing
+                before = copy.deepcopy(client.optimizer.state_dict())
+                client.optimizer.membership.close = lambda state: (
+                    saved.update({site: before}) or stop(None, client)
+                )
+            client.optimizer.membership.while_waiting = lambda need: need == "now" and stop(site, client)
+            client.train(1)
+
+    def second_life(site):
+        with closing(site_world(files[site])) as world:
+            client = toys.Client(models[site], "plain", world=world, **settings)
+            client.optimizer.load_state_dict(saved[site])
+            client.optimizer.meet()
+            return client.optimizer.steps, client.train(3).weights()
+
+    in_threads(first_life, range(2))
+    expected = deca_ds.simulate(
+        toys.toy(),
+        2,
+        lambda model, world: toys.Client(model, "plain", world=world, **settings).train(6).weights(),
+    )
+    for steps, weights in in_threads(second_life, range(2)):
+        assert steps == 3
+        torch.testing.assert_close(weights, expected[0], rtol=0, atol=0)

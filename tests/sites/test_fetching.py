@@ -22,10 +22,12 @@ def test_an_interrupted_fetch_goes_on_where_it_ended_and_with_another_neighbour(
     files, models = write_sites(tmp_path, nx.complete_graph(3), deadline=0.5), [toys.toy() for _ in range(3)]
     trained = torch.randn_like(models[0].table.weight)
     worlds = in_threads(site_world, files)
-    *donors, taker = in_threads(lambda i: deca_ds.DECA(models[i], world=worlds[i]).membership, range(3))
+    *donors, taker = in_threads(
+        lambda i: deca_ds.DECA(models[i], world=worlds[i]).membership.holdings, range(3)
+    )
     for model, donor in zip(models, donors, strict=False):
         model.table.weight.data.copy_(trained)
-        donor.versions[0] = 5
+        donor.versions[:] = taker.versions[:] = [5]
     send, served = Links.send, []
 
     def first_donor_dies_after_three_chunks(links, key, head, body=b""):
@@ -40,9 +42,9 @@ def test_an_interrupted_fetch_goes_on_where_it_ended_and_with_another_neighbour(
         patch.object(Links, "send", first_donor_dies_after_three_chunks),
         patch.object(fetching, "CHUNK", 32),
     ):
-        assert taker._fetcher.fetch(0, 4, [0, 1]) is None and not served
-        assert taker._fetcher.fetch(0, 5, [0]) is None and taker._fetcher.begun == (0, 5)
-        assert torch.equal(taker._fetcher.fetch(0, 5, [1]), trained.view(-1))
+        assert taker.fetcher.fetch(0, 4, [0, 1]) is None and not served
+        assert taker.fetcher.fetch(0, 5, [0]) is None and taker.fetcher.begun == (0, 5)
+        assert torch.equal(taker.fetcher.fetch(0, 5, [1])[0], trained.view(-1))
     assert served == [(0, 0), (0, 1), (0, 2), (1, 3), (1, 4), (1, 5)]
     for world in worlds:
         world.close()
@@ -67,7 +69,7 @@ def test_a_block_of_an_8b_model_crosses_the_link_though_it_is_cut_on_the_way(tmp
     )
     trained = models[0][0].data.view(-1, 1000).copy_(torch.randn(1000)).view(-1)
     trained[::4099] = torch.randn(len(trained[::4099]))
-    donor.membership.versions[0], fetcher = 5, taker.membership._fetcher
+    donor.membership.holdings.versions[:], fetcher = [5], taker.membership.holdings.fetcher
 
     attempt = in_thread(fetcher.fetch, 0, 5, [0])
     while not fetcher._draft or len(fetcher._draft[2]) < 13:
@@ -78,11 +80,11 @@ def test_a_block_of_an_8b_model_crosses_the_link_though_it_is_cut_on_the_way(tmp
     with patch.object(worlds[1].site, "post", wraps=worlds[1].site.post) as post:
         while (values := fetcher.fetch(0, 5, [0])) is None:
             assert post.call_count < 20
-    assert torch.equal(values, trained) and kept >= 13
+    assert torch.equal(values[0], trained) and kept >= 13
     del values
 
     def average(client):
-        flat = (donor, taker)[client]._weights.flats[0]
+        flat = (donor, taker)[client]._visits.flats[0]
         return (donor, taker)[client]._network.average(flat.load(), flat.ranges, 0, 1)
 
     began = time.monotonic()

@@ -20,7 +20,7 @@ from deca_ds.sites.channel import FRAGMENT, Channel
 from deca_ds.sites.config import KeyPair, read_keys, read_site
 from deca_ds.sites.links import MAX_FRAME_BYTES, Links
 from deca_ds.sites.probe import examine_links
-from deca_ds.transport.base import Peer, Stamp
+from deca_ds.transport.base import GOSSIP, SUM, Peer, Stamp
 from tests import toys
 from tests.sites.faults import STEPS, Story
 from tests.sites.network import in_thread, in_threads, site_world
@@ -127,15 +127,16 @@ def test_strangers_get_nothing_and_disturb_nothing(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("harm", ["truncated", "oversized", "stale", "garbled", "forged", "not finite"])
-def test_a_neighbours_bad_messages_are_refused_while_training_goes_on(tmp_path, caplog, harm):
-    story, send, sent = Story(tmp_path, nx.cycle_graph(3), deadline=1), Links.send, []
+@pytest.mark.parametrize(("signal", "phase"), [("exact", SUM), ("tracking", GOSSIP)])
+def test_a_neighbours_bad_messages_are_refused_while_training_goes_on(tmp_path, caplog, harm, signal, phase):
+    story, send, sent = Story(tmp_path, nx.cycle_graph(3), deadline=1, signal=signal), Links.send, []
     faulty = read_keys(read_site(story.files[2])).public
 
     def harmful(links, key, head, body=b""):
         if (
             links.keys.public == faulty
             and b'"kind":"data"' in head
-            and wire.parse(head).content.header[3] == 0
+            and wire.parse(head).content.header[3] == phase
         ):
             sent.append((key, head, bytes(body)))
             if len(sent) in (5, 15):
@@ -161,8 +162,8 @@ def test_a_neighbours_bad_messages_are_refused_while_training_goes_on(tmp_path, 
         assert_one_trained_model(story.run())
     assert len(sent) > 15
     assert ("Refusing malformed messages" in caplog.text) == (harm in ("garbled", "forged"))
-    assert ("a neighbour's message was not finite" in caplog.text) == (harm == "not finite")
-    if harm != "oversized":
+    assert (" was not finite" in caplog.text) == (harm == "not finite")
+    if harm != "oversized" and (signal, harm) != ("exact", "truncated"):  # a sum is then abandoned
         assert all(taken == list(range(STEPS)) for taken in story.taken)
 
 

@@ -11,7 +11,7 @@ import torch
 
 import deca_ds
 from benchmarks.loopback_sites import Wires, write_sites
-from deca_ds.optimizer.membership import Membership
+from deca_ds.optimizer.catching_up import Holdings
 from deca_ds.training.engines import Engine
 from tests import toys
 from tests.dropin import tiny
@@ -37,7 +37,7 @@ def _own_script(kind, file, folder):
         tiny.make_data(8 + 8 * world.client, world.client),
         _outside_ports(),
     )
-    settings = {"lr": 1e-2, "layers_per_block": 1, "total_steps": 14, "inner_steps": 3, "max_grad_norm": 1.0}
+    settings = {"lr": 1e-2, "layers_per_block": 1, "total_steps": 14, "inner_steps": 3}
     if kind == "trainer":
         options = {"max_steps": 14, "learning_rate": 1e-2, "per_device_train_batch_size": 2, "save_steps": 4}
         config = tiny.config(3, inner_steps=3) | {"gradient_clipping": "auto"}
@@ -80,7 +80,7 @@ def test_sites_of_three_sizes_and_interfaces_train_one_model_through_one_port_ea
 
 def _train(run, hold):
     """Pauses at the steps in `hold` until the test lets it go on, and says when it begins to catch up."""
-    step, catch_up, output = Engine.step, Membership.catch_up, run["output"]
+    step, catch_up, output = Engine.step, Holdings.catch_up, run["output"]
 
     def stepping(engine, batch):
         if (steps := engine.optimizer.steps) in hold:
@@ -89,11 +89,11 @@ def _train(run, hold):
         time.sleep(0.1 * (steps >= LATE))
         return step(engine, batch)
 
-    def catching_up(*args):
+    def catching_up(*args, **options):
         (output / "catching-up").touch()
-        return catch_up(*args)
+        return catch_up(*args, **options)
 
-    Engine.step, Membership.catch_up = stepping, catching_up
+    Engine.step, Holdings.catch_up = stepping, catching_up
     return command(flags(**run))
 
 
@@ -181,10 +181,10 @@ def test_the_last_site_saves_and_waits_and_all_start_again_from_the_furthest_che
         if step != EARLY:
             (tmp_path / f"go-{step}").touch()
     os.kill(pids[1], signal.SIGKILL)
-    _until(lambda: list(runs[0]["output"].glob("checkpoints/client-0/step-00000014-*/rank-0.json")))
+    _until(lambda: list(runs[0]["output"].glob("checkpoints/client-0/step-00000012-*/rank-0.json")))
     os.kill(pids[0], signal.SIGTERM)
     (outcome,) = sites[0].result(60)
-    assert outcome.code == 1 and "Waiting for site-1" in outcome.text and "saved at step 14" in outcome.text
+    assert outcome.code == 1 and "Waiting for site-1" in outcome.text and "saved at step 12" in outcome.text
 
     texts = finish(runs, [start(run | {"resume": True}) for run in runs])
-    assert "Resuming from step 14" in texts[0] and "Caught up" in texts[1]
+    assert "Resuming from step 12" in texts[0] and "Caught up" in texts[1]

@@ -231,3 +231,14 @@ def test_an_altered_manifest_is_refused_or_means_the_same(whole, tmp_path_factor
             assert Manifest.read(path) == Manifest.read(source)
         except DamagedError as error:
             assert str(path) in str(error)
+
+
+def test_a_short_run_is_lengthened_with_the_blocks_that_it_began_with(inputs, tmp_path):
+    run = inputs | {"model": write_model(tmp_path / "deep", num_hidden_layers=12), "transport": "local"}
+    run |= {"save_every": 5, "output": tmp_path / "run"}
+    train(1, run | {"max_steps": 30, "output": tmp_path / "long"}, run | {"max_steps": 10})
+    blocks = summary(tmp_path / "run")["blocks"]
+    assert blocks != summary(tmp_path / "long")["blocks"]
+    (text,) = train(1, run | {"max_steps": 30, "resume": True})
+    assert "Resuming from step 10" in text and summary(tmp_path / "run")["blocks"] == blocks
+    assert [row["step"] for row in metrics(tmp_path / "run")] == list(range(1, 31))

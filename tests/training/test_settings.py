@@ -76,8 +76,12 @@ def test_a_flag_beats_the_config_file_which_beats_deepspeeds_and_each_override_i
     }
     file = BASE | {"deepspeed_config": str(saved(tmp_path / "zero.json", zero)), "lr": 0.2, "eps": 0.25}
     config = resolve({"lr": "0.3", "inner_steps": "7"}, saved(tmp_path / "run.json", file))
-    assert (config.run.lr, config.optimizer.eps, config.optimizer.inner_steps) == (0.3, 0.25, 7)
-    assert (config.run.dtype, config.run.max_grad_norm, config.optimizer.weight_decay) == ("bfloat16", 2, 0)
+    assert (config.optimizer.lr, config.optimizer.eps, config.optimizer.inner_steps) == (0.3, 0.25, 7)
+    assert (config.run.dtype, config.optimizer.max_grad_norm, config.optimizer.weight_decay) == (
+        "bfloat16",
+        2,
+        0,
+    )
     assert [notice.split()[0] for notice in config.notices] == ["eps", "lr", "lr"]
 
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from deca_ds.algorithm.blocks import plan_blocks
 from deca_ds.algorithm.pieces import Piece
+from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.common_ranges import arrange
@@ -26,7 +27,8 @@ def pieces(draw):
 
 def plan(model, **options):
     shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
-    return plan_blocks(model, shapes, **options)
+    capacity, own = options.pop("capacity", None), options.pop("own", None)
+    return plan_blocks(model, shapes, DecaConfig(blocks=own, **options), capacity)
 
 
 def llama_8b():

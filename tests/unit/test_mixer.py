@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from deca_ds.algorithm.topology import build_topology
 from deca_ds.config import ClosingCompression, GraphName
-from deca_ds.gossip.codec import CODECS
-from deca_ds.gossip.mixer import Mixer
+from deca_ds.exchange.codec import CODECS, Coding
+from deca_ds.exchange.mixer import Mixer
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.common_ranges import CommonRange
 from deca_ds.transport.base import Stamp
@@ -40,7 +40,7 @@ def on_clients(graph, shares, job):
         finally:
             world.close()
 
-    with patch("deca_ds.gossip.mixer.CHUNK_BUDGET", 512), ThreadPoolExecutor(len(shares)) as pool:
+    with patch("deca_ds.exchange.mixer.CHUNK_BUDGET", 512), ThreadPoolExecutor(len(shares)) as pool:
         list(pool.map(client, local_worlds(len(shares))))
     assert torch.equal(after[:, -STILL:], before[:, -STILL:])
     return before.double(), after.double()
@@ -50,12 +50,20 @@ def mean(values, shares):
     return torch.tensor(shares).double() @ values / sum(shares)
 
 
+def coded(codec, start):
+    return Coding(torch.float32, codec, start, torch.zeros(SIZE)) if codec else Coding(torch.float32)
+
+
+def pull_on(mixer, x, turn, coding):
+    _, pulls, sound = zip(*mixer.pulls(x, RANGES, STAMP, turn, coding), strict=True)
+    return torch.cat(pulls), min(sound).item()
+
+
 def gossips(codec, count):
     def job(mixer, x, start):
-        pull, coding = torch.empty(SIZE), codec and (codec, start, torch.zeros(SIZE))
+        coding = coded(codec, start)
         for turn in range(count):
-            mixer.gossip(x, pull, RANGES, STAMP, turn, coding)
-            x += pull
+            x += pull_on(mixer, x, turn, coding)[0]
 
     return job
 
@@ -98,29 +106,25 @@ def test_the_closing_average_is_the_mean_and_identical_everywhere(graph, shares,
 @pytest.mark.parametrize("compression", ["none", "int8", "int4"])  # those of the closing average
 @pytest.mark.parametrize("sick", range(3))
 def test_values_that_are_not_finite_are_left_out_of_gossip_and_of_the_average(compression, sick):
-    codec, spoilt = CODECS[compression], {}
+    codec, sound = CODECS[compression], {}
 
     def job(mixer, x, start):
         x[5] = torch.inf if mixer.client == sick else x[5]
-        pull, coding = torch.empty(SIZE), codec and (codec, start, torch.zeros(SIZE))
-        spoilt[mixer.client] = mixer.gossip(x, pull, RANGES, STAMP, 0, coding).item()
+        pull, sound[mixer.client] = pull_on(mixer, x, 0, coded(codec, start))
         assert pull.isfinite().all()
         mixer.average(x, RANGES, STAMP, codec and (codec, start))
 
     before, after = on_clients("complete", [1.0] * 3, job)
     healthy = [client for client in range(3) if client != sick]
-    assert spoilt == {0: 1, 1: 1, 2: 1} and (after == after[0]).all()
+    assert sound == {0: 0, 1: 0, 2: 0} and (after == after[0]).all()
     assert (after[0] - before[healthy].mean(0))[:128].abs().max() < (8e-3 if codec else 1e-6)
 
 
 def test_error_feedback_makes_the_pull_right_on_average():
     def pulls(codec):
         def job(mixer, x, start):
-            pull, total = torch.empty(SIZE), torch.zeros(SIZE)
-            coding = codec and (codec, start, torch.zeros(SIZE))
-            for _ in range(40):
-                mixer.gossip(x, pull, RANGES, STAMP, 0, coding)
-                total += pull / 40
+            coding = coded(codec, start)
+            total = sum(pull_on(mixer, x, 0, coding)[0] / 40 for _ in range(40))
             x += total
 
         return on_clients("ring", [1.0] * 2, job)[1]

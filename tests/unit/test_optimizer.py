@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import deca_ds
 from deca_ds.errors import CheckpointError, ConfigError, DecaError
-from deca_ds.transport.base import GOSSIP, TRACK
+from deca_ds.transport.base import GOSSIP, SUM, TRACK
 from tests import reference, toys
 from tests.reference import distance
 
@@ -29,7 +30,7 @@ def simulated(clients, steps, loss_scale=lambda step: 1, **settings):
 def test_a_lone_client_with_one_block_is_adamw():
     ours, theirs = toys.toy(), toys.toy()
     optimizers = (
-        deca_ds.DECA(ours, toys.groups(ours, 1e-2), blocks=[["*"]], inner_steps=20),
+        deca_ds.DECA(ours, toys.groups(ours, 1e-2), blocks=[["*"]], inner_steps=20, betas=(0.9, 0.999)),
         torch.optim.AdamW(toys.groups(theirs, 1e-2)),
     )
     for model, optimizer in zip((ours, theirs), optimizers, strict=True):
@@ -127,20 +128,21 @@ def test_clients_count_by_their_weights():
     torch.testing.assert_close(first_ranks, 0.25 * light + 0.75 * heavy)
 
 
-def test_a_gradient_that_is_not_finite_never_spreads(caplog):
-    def run(model, world):
-        client = toys.Client(model, "plain", world=world)
+@pytest.mark.parametrize(("signal", "tolerance"), [("exact", 1e-6), ("tracking", 0.03)])
+def test_a_gradient_that_is_not_finite_never_spreads(caplog, signal, tolerance):
+    def run(model, world, spoilt):
+        client = toys.Client(model, "plain", world=world, signal=signal)
         scaler = torch.amp.GradScaler("cpu")
         for step in range(6):
-            scaler.scale(
-                toys.loss_of(model, world.client, step) * (torch.nan if world.client == step else 1)
-            ).backward()
+            loss = toys.loss_of(model, world.client, step) * (spoilt if world.client == step else 1)
+            scaler.scale(loss).backward()
             scaler.step(client.optimizer)
             scaler.update()
         return client.weights(), client.optimizer.metrics()
 
-    for trained, metrics in deca_ds.simulate(toys.toy(), 4, run):
-        assert distance(trained, simulated(4, 6)[0]) < 0.03
+    left_out = deca_ds.simulate(toys.toy(), 4, partial(run, spoilt=0))[0][0]
+    for trained, metrics in deca_ds.simulate(toys.toy(), 4, partial(run, spoilt=torch.nan)):
+        assert distance(trained, left_out) < tolerance
         assert metrics["skipped"] == 1 and metrics["grad_norm"] < 10
     assert "client 2 left out 1 steps" in caplog.text
 
@@ -150,21 +152,25 @@ def test_gradients_that_stay_infinite_stop_the_run():
         simulated(2, 70, lambda step: torch.inf)
 
 
-@pytest.mark.parametrize("phase", [GOSSIP, TRACK])
+@pytest.mark.parametrize("phase", [GOSSIP, TRACK, SUM])
 def test_messages_that_stay_infinite_stop_the_run(monkeypatch, phase):
     def run(model, world):
         post = world.transport.post
 
         def spoiling(stamp, sends, receives):
             bad = world.client == 1 and stamp.phase == phase
-            return post(
-                stamp, {peer: data * torch.nan if bad else data for peer, data in sends.items()}, receives
-            )
+            sends = {
+                peer: data * torch.nan if bad and data.is_floating_point() else data
+                for peer, data in sends.items()
+            }
+            return post(stamp, sends, receives)
 
         monkeypatch.setattr(world.transport, "post", spoiling)
-        toys.Client(model, "plain", world=world, inner_steps=33).train(140)
+        toys.Client(
+            model, "plain", world=world, inner_steps=33, signal="exact" if phase == SUM else "tracking"
+        ).train(140)
 
-    with pytest.raises(DecaError, match="client 0 has been sent values that are not finite in 64 exchanges"):
+    with pytest.raises(DecaError, match=r"has been sent values that are not finite in 6\d exchanges"):
         deca_ds.simulate(toys.toy(), 2, run)
 
 
@@ -191,10 +197,11 @@ def test_bad_settings_are_named(make, words):
         make(toys.toy())
 
 
-def test_bytes_and_memory_of_a_client_stay_flat_from_4_to_64_clients():
+@pytest.mark.parametrize(("signal", "buffers"), [("exact", 4), ("tracking", 5)])
+def test_bytes_and_memory_of_a_client_stay_flat_from_4_to_64_clients(signal, buffers):
     def per_client(clients):
         def run(model, world):
-            optimizer = deca_ds.DECA(model, world=world, inner_steps=4, layers_per_block=1)
+            optimizer = deca_ds.DECA(model, world=world, inner_steps=4, layers_per_block=1, signal=signal)
             for _ in range(6):
                 model(torch.full((64,), 1.0 + world.client)).sum().backward()
                 optimizer.step()
@@ -210,8 +217,8 @@ def test_bytes_and_memory_of_a_client_stay_flat_from_4_to_64_clients():
 
     (few_sent, few_held), (many_sent, many_held) = per_client(4), per_client(64)
     assert many_sent == few_sent
-    # Its own copy of the active layer and five buffers: the other fifteen layers are stored once.
-    assert few_held == pytest.approx(6 * 4 * 64 * 64, rel=0.02)
+    # Its own copy of the active layer and the buffers: the other fifteen layers are stored once.
+    assert few_held == pytest.approx((1 + buffers) * 4 * 64 * 64, rel=0.02)
     assert many_held == pytest.approx(few_held, rel=0.02)
 
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import deca_ds
-from deca_ds.algorithm.update import LEAK, track
 
 CLIENTS, STEPS = 6, 120
 
@@ -49,22 +48,31 @@ def miss(dtype=torch.float32, shares=(1.0,) * CLIENTS, **settings):
     ids=str,
 )
 def test_clients_come_much_nearer_to_their_common_optimum_than_by_gossip_alone(settings):
-    tracked, untracked = miss(**settings), miss(**settings, signal="none")
+    tracked, untracked = miss(**settings, signal="tracking"), miss(**settings, signal="none")
     assert tracked < 0.15 and tracked < untracked / 3
 
 
 def test_what_a_lost_neighbour_leaves_in_the_corrections_fades():
-    correction = torch.ones(5)
-    for _ in range(48):
-        track(torch.zeros(5), correction, torch.zeros(5))
-    torch.testing.assert_close(correction, torch.full((5,), (1 - LEAK) ** 48))
-    assert correction.max() < 0.1
+    def run(model, world):
+        optimizer = deca_ds.DECA(model, world=world, signal="tracking", inner_steps=50)
+        for step in range(49):
+            (0 * model.weight).sum().backward()
+            optimizer.step()
+            (correction,) = (
+                values for key, values in optimizer.state_dict()["slices"].items() if key[:2] == "c/"
+            )
+            if not step:
+                correction.fill_(1)
+        return correction
+
+    for correction in deca_ds.simulate(nn.Linear(5, 1, bias=False), 2, run):
+        torch.testing.assert_close(correction, torch.full((5,), 0.95**48))
 
 
 def test_a_bf16_model_sends_no_more_than_under_the_paper_s_rule():
-    def sent(preset):
+    def sent(**settings):
         def run(model, world):
-            optimizer = deca_ds.DECA(model, world=world, preset=preset)
+            optimizer = deca_ds.DECA(model, world=world, **settings)
             for _ in range(48):
                 model.weight.sum().backward()
                 optimizer.step()
@@ -73,4 +81,4 @@ def test_a_bf16_model_sends_no_more_than_under_the_paper_s_rule():
 
         return sum(deca_ds.simulate(nn.Linear(100, 100, bias=False).bfloat16(), 4, run))
 
-    assert sent("default") <= sent("paper")
+    assert sent(signal="tracking") <= sent(preset="paper")

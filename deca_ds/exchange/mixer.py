@@ -1,18 +1,18 @@
-"""The exchanges between clients, on flat buffers: gossip of weights or gradients, and a block's closing average."""
+"""Gossip on flat buffers: the pull of the neighbours, and a block's closing average."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, pairwise, starmap
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from deca_ds.algorithm.tiles import screen
 from deca_ds.algorithm.topology import Topology
-from deca_ds.algorithm.update import track
-from deca_ds.gossip.codec import GROUP, Codec
+from deca_ds.exchange.codec import GROUP, Codec, Coding
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.common_ranges import CommonRange
-from deca_ds.transport.base import DOWN, GOSSIP, TRACK, UP, Missed, Peer, Pending, Stamp, Transport
+from deca_ds.transport.base import DOWN, UP, Missed, Peer, Pending, Stamp, Transport
 
 #: Elements that one post may receive, from all neighbours together.
 CHUNK_BUDGET = 2**22
@@ -49,75 +49,17 @@ class Mixer:
 
     def connect(self, ranges: Iterable[CommonRange]) -> None:
         neighbours = self.topology.neighbours(self.client)
-        peers = {self._peer(client, common) for common in ranges for client in neighbours}
+        peers = {self.peer(client, common) for common in ranges for client in neighbours}
         self.transport.connect(sorted(peers))
 
-    def gossip(
-        self,
-        x: Tensor,
-        pull: Tensor,
-        ranges: Sequence[CommonRange],
-        stamp: Stamp,
-        turn: int,
-        coding: tuple[Codec, Tensor, Tensor] | None = None,
-    ) -> Tensor:
-        """pull = sum over neighbours j of w[i][j] * (x[j] - x[i]): exactly zero where the clients agree.
+    def pulls(
+        self, x: Tensor, ranges: Sequence[CommonRange], stamp: Stamp, turn: int, coding: Coding
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """For each chunk: its place, the sum over neighbours j of w[i][j] * (x[j] - x[i]), and 1 if all was finite.
 
-        With `coding` (codec, start, residual), each client's decoded message stands for its x on both
-        ends of a link, so the mean is kept whatever the coding error.
-
-        A message that is missing or not finite is left out, so its weight falls to this client. Returns 1 if any
-        was not finite, else 0.
+        Each client's decoded message stands for its x on both ends of a link, so the mean is kept whatever the
+        coding error. A message that is missing or not finite is left out, so its weight falls to this client.
         """
-
-        def pack(place: slice) -> tuple[Tensor, Tensor]:
-            if not coding:
-                return x[place], x[place]
-            codec, start, residual = coding
-            wanted = residual[place].add_(x[place] - start[place])
-            message = codec.encode(wanted)
-            own = codec.decode(message, len(wanted))
-            wanted.sub_(own)
-            return message, own
-
-        def use(place: slice, total: Tensor) -> None:
-            pull[place] = total
-
-        return self._pulls(ranges, stamp._replace(phase=GOSSIP), turn, coding and coding[0], pack, use).to(x)
-
-    def track(
-        self,
-        y: Tensor,
-        correction: Tensor,
-        ranges: Sequence[CommonRange],
-        stamp: Stamp,
-        turn: int,
-        codec: Codec | None,
-    ) -> Tensor:
-        """Gossip the corrected gradient `y`, coded or in the dtype of `correction`, and add the pull to both.
-
-        The correction itself makes up for coding errors, so there is no residual. Returns as `gossip` does.
-        """
-
-        def pack(place: slice) -> tuple[Tensor, Tensor]:
-            message = codec.encode(y[place]) if codec else y[place].to(correction.dtype)
-            return message, codec.decode(message, len(y[place])) if codec else message
-
-        def use(place: slice, total: Tensor) -> None:
-            track(y[place], correction[place], total)
-
-        return self._pulls(ranges, stamp._replace(phase=TRACK), turn, codec, pack, use).to(y)
-
-    def _pulls(
-        self,
-        ranges: Sequence[CommonRange],
-        stamp: Stamp,
-        turn: int,
-        codec: Codec | None,
-        pack: Callable[[slice], tuple[Tensor, Tensor]],
-        use: Callable[[slice, Tensor], None],
-    ) -> Tensor:
-        """For each chunk, `pack` gives the message and the values that it stands for, and `use` gets the pull."""
         sources = sorted(self.topology.sources(self.client, turn).items())
         weights = {j: w * self._damping(j) for j, w in sources}
         targets = self.topology.targets(self.client, turn)
@@ -125,21 +67,19 @@ class Mixer:
         def exchange(
             common: CommonRange, place: slice
         ) -> tuple[Pending, tuple[slice, Tensor, dict[Peer, Tensor]]]:
-            message, own = pack(place)
-            inbox = {self._peer(j, common): torch.empty_like(message) for j in weights}
-            outbox = {self._peer(j, common): message for j in targets}
+            message, own = coding.pack(x, place)
+            inbox = {self.peer(j, common): torch.empty_like(message) for j in weights}
+            outbox = {self.peer(j, common): message for j in targets}
             return _Lenient(self.transport.post(stamp, outbox, inbox), inbox), (place, own, inbox)
 
-        sound = torch.ones(())
         for place, own, inbox in _pipeline(starmap(exchange, self._chunks(ranges))):
-            total = None
+            pull, sound = None, x.new_ones(())
             for peer, received in inbox.items():
-                apart = (codec.decode(received, len(own)) if codec else received).float().sub_(own)
-                finite = _screen(apart)
+                apart = coding.unpack(received, len(own)).float().sub_(own)
+                finite = screen(apart)
                 weight, sound = finite * weights[peer.client], sound * finite
-                total = apart.mul_(weight) if total is None else total.addcmul_(apart, weight)
-            use(place, torch.zeros_like(own, dtype=torch.float32) if total is None else total)
-        return 1 - sound
+                pull = apart.mul_(weight) if pull is None else pull.addcmul_(apart, weight)
+            yield place, torch.zeros_like(x[place]) if pull is None else pull, sound
 
     def average(
         self,
@@ -175,7 +115,7 @@ class Mixer:
             ) -> tuple[Pending, tuple[CommonRange, slice, dict[Peer, Tensor]]]:
                 count = len(x[place])
                 size, dtype = (coding[0].message_size(count), torch.uint8) if coding else (count, x.dtype)
-                inbox = {self._peer(j, common): x.new_empty(size, dtype=dtype) for j in clients}
+                inbox = {self.peer(j, common): x.new_empty(size, dtype=dtype) for j in clients}
                 return self.transport.post(stamp._replace(phase=phase), {}, inbox), (common, place, inbox)
 
             # Never ahead into the next range, which would break the one order of transfers that NCCL needs.
@@ -184,14 +124,14 @@ class Mixer:
         def send(
             clients: Collection[int], common: CommonRange, message: Tensor, phase: int
         ) -> tuple[Pending, None]:
-            outbox = {self._peer(j, common): message for j in clients}
+            outbox = {self.peer(j, common): message for j in clients}
             return self.transport.post(stamp._replace(phase=phase), outbox, {}), None
 
         def up(common: CommonRange, place: slice, inbox: dict[Peer, Tensor]) -> tuple[Pending, None]:
-            share = self.shares[self.client] * (_screen(x[place]) if inbox else 1)
+            share = self.shares[self.client] * (screen(x[place]) if inbox else 1)
             for peer, message in inbox.items():
                 theirs = unpack(message, place)
-                weight = self._below[peer.client] * _screen(theirs)
+                weight = self._below[peer.client] * screen(theirs)
                 share = share + weight
                 x[place].lerp_(theirs, weight / share)
             return send(parents, common, pack(place) if parents else x[place], UP)
@@ -211,7 +151,7 @@ class Mixer:
         own = self.shares[self.client]
         return (min(own, self.shares[neighbour]) if self.topology.symmetric else min(self.shares)) / own
 
-    def _peer(self, client: int, common: CommonRange) -> Peer:
+    def peer(self, client: int, common: CommonRange) -> Peer:
         return Peer(client, common.holders[self.layouts[client]])
 
     def _chunks(self, ranges: Sequence[CommonRange]) -> Iterator[tuple[CommonRange, slice]]:
@@ -236,14 +176,6 @@ class _Lenient(NamedTuple):
         except Missed as missed:
             for peer in missed.peers:
                 self.inbox.pop(peer, None)
-
-
-def _screen(values: Tensor) -> Tensor:
-    """1 if all are finite, else 0, with `values` then safe to multiply by that. Never waits for a GPU."""
-    finite = values.sum().isfinite()
-    if not (values.is_cpu and finite):
-        values.nan_to_num_(0, 0, 0)
-    return finite.float()
 
 
 def _pipeline[Result](posts: Iterable[tuple[Pending, Result]]) -> Iterator[Result]:

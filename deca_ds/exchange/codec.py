@@ -1,6 +1,7 @@
 """Codes fp32 differences as 8-bit, 4-bit or 2-bit integers, with one scale for each small group."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,3 +56,31 @@ class Codec:
 
 
 CODECS: dict[Compression, Codec | None] = {"none": None, "int8": Codec(8), "int4": Codec(4), "int2": Codec(2)}
+
+
+class Coding(NamedTuple):
+    """How values travel: in `dtype`, or through a codec."""
+
+    dtype: torch.dtype
+    codec: Codec | None = None
+    #: The codec then gets differences from these values, which all clients have...
+    start: Tensor | None = None
+    #: ...plus what earlier messages have left unsaid (error feedback).
+    residual: Tensor | None = None
+
+    def pack(self, values: Tensor, place: slice) -> tuple[Tensor, Tensor]:
+        """A message, and what it decodes to."""
+        wanted = values[place]
+        if self.codec is None:
+            message = wanted.to(self.dtype)
+            return message, message
+        if self.start is not None and self.residual is not None:
+            wanted = self.residual[place].add_(wanted - self.start[place])
+        message = self.codec.encode(wanted)
+        own = self.codec.decode(message, len(wanted))
+        if self.residual is not None:
+            wanted.sub_(own)
+        return message, own
+
+    def unpack(self, message: Tensor, count: int) -> Tensor:
+        return self.codec.decode(message, count) if self.codec else message

@@ -17,10 +17,22 @@ Original = Callable[..., Any]
 
 class Patch(NamedTuple):
     target: str
-    #: Within this package. For a target that is not a function, it makes the new value from the old.
+    #: Within `integrations`, unless its module is spelt out. For a target that is not a function, it makes the
+    #: new value from the old.
     handler: str
     why: str
 
+
+#: Once there is a DECA optimizer.
+FREEZING = tuple(
+    Patch(
+        f"{kind}.{name}",
+        f"deca_ds.optimizer.freezing:{handler}",
+        "freezing a block that waits leaves no trace",
+    )
+    for kind in ("torch.nn.parameter:Parameter", "torch.distributed.tensor:DTensor")
+    for name, handler in (("requires_grad", "noting_flag"), ("requires_grad_", "noting_call"))
+)
 
 #: Wherever DECA runs under DeepSpeed.
 DEEPSPEED = (
@@ -120,7 +132,7 @@ def apply(patches: tuple[Patch, ...]) -> None:
 
 @functools.cache
 def handler_of(patch: Patch) -> Any:
-    return resolve_name(f"{__package__}.{patch.handler}")
+    return resolve_name(patch.handler if "." in patch.handler else f"deca_ds.integrations.{patch.handler}")
 
 
 def _replace(patch: Patch, module: ModuleType) -> None:

@@ -1,0 +1,1 @@
+"""What clients exchange: sums over all of them, gossip with neighbours, and the closing average."""

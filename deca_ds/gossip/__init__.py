@@ -1,1 +1,0 @@
-"""What clients exchange: mixing, the closing average and compression."""
