@@ -25,8 +25,7 @@ and the key `max_steps` of its `--config` file. Unknown settings are refused.
 ## Optimizer
 
 These are the arguments of `deca_ds.DECA`, and the `params` of `"optimizer": {{"type": "DECA"}}` in a DeepSpeed
-config. They are flags too, except that `deca-ds train` sets `total_steps` and `overlap` itself, and has its own
-defaults for `lr` (above) and `betas`.
+config. They are flags too, except that `deca-ds train` sets `total_steps` and `overlap` itself.
 
 {optimizer}
 
