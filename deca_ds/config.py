@@ -22,6 +22,7 @@ GraphName = Literal[
     "ring", "complete", "torus", "star", "bipartite", "erdos-renyi", "exponential", "one-peer-exponential"
 ]
 
+RANK = 16
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
@@ -106,7 +107,20 @@ class DecaConfig(Settings):
     lr: float | None = Field(
         None,
         ge=0,
-        description="Peak learning rate. Unset: 0.0025 / sqrt(hidden size), or 5e-5 for want of one.",
+        description="Peak learning rate of the active block. Unset: from the width and the size of the weights.",
+    )
+    adapter_rank: int | None = Field(
+        None,
+        ge=0,
+        le=1024,
+        description=f"Rank of the adapters through which all layers learn at every step; 0 for none. Unset: {RANK} "
+        "under `exact`, else 0.",
+    )
+    adapter_lr: float | None = Field(
+        None,
+        ge=0,
+        description="Peak learning rate of the adapters. Unset: from the size of the weights, and lower in "
+        "proportion if `lr` is below its default.",
     )
     lr_schedule: Decay | None = Field(
         None,
@@ -184,6 +198,13 @@ class DecaConfig(Settings):
                     f"{name} belongs to gossip, and 'signal' = 'exact' sums the gradients instead; drop one of them"
                 )
             object.__setattr__(self, "signal", "tracking")
+        if self.adapter_rank and self.signal != "exact":
+            raise ValueError(
+                "adapters need 'signal' = 'exact', since gossip would average the factors of unlike products; "
+                "set 'adapter_rank' to 0, or drop the settings of gossip"
+            )
+        if self.adapter_lr is not None and not self.rank:
+            raise ValueError("'adapter_lr' needs adapters: 'signal' = 'exact', and an 'adapter_rank' above 0")
         if self.compressed and not self.closing_average:
             raise ValueError(
                 "compression codes differences from a start that all clients share, which needs "
@@ -205,6 +226,11 @@ class DecaConfig(Settings):
         return next(
             (f"'{name}'" for name in _GOSSIP_SETTINGS if getattr(self, name) != fields[name].default), None
         )
+
+    @property
+    def rank(self) -> int:
+        """Of the adapters."""
+        return RANK * (self.signal == "exact") if self.adapter_rank is None else self.adapter_rank
 
     @property
     def compressed(self) -> bool:

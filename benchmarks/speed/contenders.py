@@ -129,13 +129,18 @@ def badam(model: Any, blocks: Sequence[Block], inner_steps: int) -> Contender:
     return Contender(model, optimizer)
 
 
-def lora(model: Any, tuned: bool) -> Contender:
+def lora(model: Any, tuned: bool, rank: int = 8, plus: int | None = None) -> Contender:
+    """With `plus`, beta1 is 0.5, and the output factors' group has that as its "factor" on the rate."""
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=8, target_modules="all-linear")
+    config = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
     model = get_peft_model(model, config, autocast_adapter_dtype=not tuned)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return Contender(model, _gossiping(torch.optim.AdamW(trained, lr=LR, fused=True)))
+    groups = [
+        {"params": [p for name, p in model.named_parameters() if side in name], "factor": factor}
+        for side, factor in (("lora_A", 1), ("lora_B", plus or 1))
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.5 if plus else 0.9, 0.999), fused=True)
+    return Contender(model, _gossiping(optimizer))
 
 
 def zero(model: Any, stage: int) -> Contender:
@@ -171,6 +176,6 @@ def _gossiping(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         for parameter, part in zip(trained, theirs.split([x.numel() for x in trained]), strict=True):
             parameter.lerp_(part.view_as(parameter), 0.5)
 
-    if dist.get_world_size() > 1:
+    if dist.is_initialized() and dist.get_world_size() > 1:
         optimizer.register_step_post_hook(gossip)
     return optimizer

@@ -54,6 +54,14 @@ def build(name: str, pretrained: bool, dtype: torch.dtype, device: torch.device,
     return model.train()
 
 
+def layer_blocks(layers: int) -> list[Block]:
+    return [_block_at(depth) for depth in range(0, layers, LAYERS_PER_BLOCK)]
+
+
+def _block_at(depth: int) -> Block:
+    return Block([f"model.layers.{depth + at}" for at in range(LAYERS_PER_BLOCK)], depth, LAYERS_PER_BLOCK)
+
+
 def blocks_of(name: str, count: int) -> list[Block]:
     """`count` blocks of layers at evenly spaced depths; for 0, blocks that cover every parameter."""
     config = config_of(name)
@@ -62,10 +70,7 @@ def blocks_of(name: str, count: int) -> list[Block]:
     if count:
         spacing = layers / min(count, len(depths))
         depths = [round((at + 0.5) * spacing - LAYERS_PER_BLOCK / 2) for at in range(min(count, len(depths)))]
-    blocks = [
-        Block([f"model.layers.{depth + at}" for at in range(LAYERS_PER_BLOCK)], depth, LAYERS_PER_BLOCK)
-        for depth in depths
-    ]
+    blocks = list(map(_block_at, depths))
     if count:
         return blocks
     blocks[-1].modules.append("model.norm")

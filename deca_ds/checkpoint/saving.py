@@ -59,7 +59,7 @@ class Saver:
         if self._last and self._last[1].step >= self._optimizer.steps:
             self._launch += 1  # a site that waits or catches up saves again at the same step
         self._optimizer.settle()
-        shards, state = self._optimizer.shards, self._optimizer.state_dict()
+        shards, state = self._optimizer.shards, self._optimizer.state_dict(weights=False)
         parts = {
             part: names
             for part, names in _parts(self._optimizer).items()

@@ -60,8 +60,8 @@ class StepExchange(Exchange):
 
     def sum(self, values: Tensor, tally: Tensor | None = None) -> None:
         # A range's holders are not another's, so each has a tally. It rides with the first chunk.
-        tallies = [(tally.clone(), common) for common in self._state.flat.ranges if tally is not None]
-        parts = [(values[common.place], common) for common in self._state.flat.ranges]
+        tallies = [(tally.clone(), common) for common in self._state.ranges if tally is not None]
+        parts = [(values[common.place], common) for common in self._state.ranges]
         self._network.sum(parts + tallies, self._position.block, self._step, self._state.wire_dtype)
         self._network.lapses[SUM].note(1 - screen(values))
         if tallies and tally is not None:

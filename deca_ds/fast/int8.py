@@ -34,11 +34,12 @@ def require_support(device: torch.device) -> None:
         raise ConfigError("'frozen_int8' would be slow on a CPU without AVX-512 VNNI; turn it off")
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, outside autograd. Each row of either has its own scale."""
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, outside autograd. Each row of either has its own scale."""
     (rows, row_scales), (columns, column_scales) = _round(x.detach().contiguous()), _round(weight.detach())
     columns = columns.contiguous() if columns.is_cuda else columns  # the one layout that cuBLAS always takes
-    return _scale(torch._int_mm(rows, columns.t()), row_scales, column_scales, x.dtype)
+    y = _scale(torch._int_mm(rows, columns.t()), row_scales, column_scales, x.dtype)
+    return y if bias is None else y + bias
 
 
 @compiled

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from deca_ds.adapters.adapter import adapter_of
 from deca_ds.fast import forward_override, int8, ops
 from deca_ds.fast.attention import Angles, attend
 from deca_ds.fast.stream import Stream
@@ -32,10 +33,10 @@ class Context(NamedTuple):
 
 def _linear(module: Any, x: Tensor) -> Tensor:
     x, weight, bias = ops.autocast(x, module.weight, module.bias)
-    if not int8.serves(module, x):
-        return ops.Linear.apply(x, weight, bias, isinstance(module, Conv1D))
-    y = ops.RoundedLinear.apply(x, weight, isinstance(module, Conv1D))
-    return y if bias is None else y + bias
+    adapter = adapter_of(module)
+    factors = (adapter.a.to(x), adapter.b.to(x)) if adapter else (None, None)
+    multiply = int8.product if int8.serves(module, x) else ops.product
+    return ops.Linear.apply(x, weight, bias, *factors, isinstance(module, Conv1D), multiply)
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ _NORMS["GemmaRMSNorm"] = _gemma_norm
 
 
 def lean_form(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
-    """The same function, fused or saving less. Any other leaf, such as an adapter, runs as it is."""
+    """The same function, fused or saving less. Any other leaf, such as PEFT's, runs as it is."""
     kind = type(module)
     if kind.forward in (nn.Linear.forward, Conv1D.forward):
         return _linear

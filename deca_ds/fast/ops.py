@@ -1,11 +1,12 @@
 """A layer's operations, each keeping as little as it can for the backward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deca_ds.fast import int8, kernels
+from deca_ds.fast import kernels
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 #: oneDNN builds a kernel for each new shape, which only a product of this many multiplications repays.
@@ -29,38 +30,43 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
 
 class Linear(torch.autograd.Function):
-    """Saves the parameter itself, not a view, so that ZeRO-3 can free it until the backward pass."""
+    """y = x W^T + bias + (x a^T) b, with the products by W left to `multiply`.
+
+    Saves the parameter itself, not a view, so that ZeRO-3 can free it until the backward pass.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.transposed = transposed
-        return product(x, weight.t() if transposed else weight, bias)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        transposed: bool,
+        multiply: Callable[..., Tensor],
+    ) -> Tensor:
+        y, thin = multiply(x, weight.t() if transposed else weight, bias), None
+        if a is not None and b is not None:
+            y.addmm_(thin := torch.mm(x, a.t()), b)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] or a is not None else None, weight, a, b, thin)
+        ctx.transposed, ctx.multiply = transposed, multiply
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        dx = dweight = None
+        x, weight, a, b, thin = ctx.saved_tensors
+        dx = dweight = da = db = None
+        if a is not None:
+            dthin = torch.mm(grad, b.t())
+            da, db = torch.mm(dthin.t(), x), torch.mm(thin.t(), grad)
         if ctx.needs_input_grad[0]:
-            dx = product(grad, weight if ctx.transposed else weight.t())
+            dx = ctx.multiply(grad, weight if ctx.transposed else weight.t())
+            if a is not None:
+                dx.addmm_(dthin, a)
         if ctx.needs_input_grad[1]:
             dweight = product(x.t(), grad.t()) if ctx.transposed else product(grad.t(), x.t())
-        return dx, dweight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
-
-
-class RoundedLinear(torch.autograd.Function):
-    """`Linear` for a frozen weight, without its bias, in 8 bits."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-        ctx.save_for_backward(weight)
-        ctx.transposed = transposed
-        return int8.product(x, weight.t() if transposed else weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weight,) = ctx.saved_tensors
-        return int8.product(grad, weight if ctx.transposed else weight.t()), None, None
+        return dx, dweight, grad.sum(0) if ctx.needs_input_grad[2] else None, da, db, None, None
 
 
 class RMSNorm(torch.autograd.Function):

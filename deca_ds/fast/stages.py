@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from deca_ds.adapters.adapter import adapters_in
 from deca_ds.fast.families import Family
 
 
@@ -48,7 +49,7 @@ class Stages:
         frozen, written = self.layers, []
         for stage in range(self.layers):
             parameters = self._parameters(stage)
-            if any(p.requires_grad for p in parameters):
+            if any(p.requires_grad for p in parameters) or any(map(adapters_in, self._parts[stage])):
                 frozen = stage
                 break
             versions = [precision, *((p._version, p.dtype, p.device) for p in parameters)]

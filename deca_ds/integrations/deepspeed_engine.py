@@ -16,6 +16,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 from deepspeed.utils import set_z3_leaf_module
 
+from deca_ds.adapters.adapter import adapters_in
 from deca_ds.algorithm.blocks import find_layers
 from deca_ds.errors import CheckpointError, ConfigError, DecaError
 from deca_ds.integrations.deepspeed_optimizer import DecaZeroOptimizer
@@ -193,6 +194,8 @@ class DecaEngine(DeepSpeedEngine):
         )
         if path is not None:
             deca.reread_weights()
+            for adapter in adapters_in(self.module).values():
+                adapter.clear()
             client_state.pop("optimizer", None)
             if load_optimizer_states and not load_module_only:
                 self._load_zero_checkpoint(folder, Path(path).parent.name, load_optimizer_states=True)

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from deca_ds.adapters.factors import adaptable
 from deca_ds.algorithm.schedule import warm_up_steps
 from deca_ds.checkpoint import disk
 from deca_ds.config import DecaConfig, read_json
-from deca_ds.optimizer.rates import default_rate, hidden_size_of
+from deca_ds.model_status import status_of
+from deca_ds.optimizer.rates import Scale
 
 #: In a checkpoint, the defaults that its run was given. Those of format 1 have none, and were given none.
 _FILE = "deca_defaults.json"
@@ -26,7 +28,7 @@ def choose_defaults(
         )
     config = DecaConfig.parse({"preset": given.get("preset", "default")})
     ours = {
-        "learning_rate": config.lr or default_rate(hidden_size_of(model)),
+        "learning_rate": config.lr or Scale.of(model).block_rate(_has_adapters(model, given)),
         "adam_beta1": config.betas[0],
         "max_grad_norm": config.max_grad_norm,
     }
@@ -63,6 +65,20 @@ _FILLED_FROM: dict[Any, str] = {
     "gradient_clipping": "max_grad_norm",
     0: "adam_beta1",  # of `betas`
 }
+
+
+def _has_adapters(model: Any, given: dict[str, Any]) -> bool:
+    if deca := status_of(model).optimizer:
+        return bool(deca.config.rank)
+    if "rule" in given:
+        return False
+    rank = DecaConfig.parse({name: value for name, value in given.items() if "auto" not in str(value)}).rank
+    trained = {
+        name: tuple(getattr(p, "ds_shape", p.shape))
+        for name, p in model.named_parameters()
+        if p.requires_grad
+    }
+    return bool(adaptable(model, trained, rank))
 
 
 def _applies(args: Any, name: str) -> bool:

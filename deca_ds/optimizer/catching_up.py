@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from deca_ds.algorithm.tiles import fingerprint
 from deca_ds.errors import LinkError
 from deca_ds.exchange.network import Network
 from deca_ds.optimizer.backlog import Backlog
-from deca_ds.optimizer.fetching import Fetcher
+from deca_ds.optimizer.fetching import Fetcher, adapters_version
 from deca_ds.optimizer.membership import Need
 from deca_ds.optimizer.visits import Visits
 from deca_ds.sites.gateway import Outlook
@@ -51,6 +53,8 @@ class Holdings:
         self.whole = True
         #: Whether the step at hand, the last of its visit, has been taken, and only the closing is left.
         self.closing = False
+        #: By version, adapters that have been fetched and not yet taken.
+        self._adapters: dict[int, list[Tensor]] = {}
         self.fetcher = Fetcher(site, visits, network.layouts, self.versions)
 
     def catch_up(self, waiting: Waiting, *, within: int | None = None) -> View | None:
@@ -76,7 +80,11 @@ class Holdings:
                 member = False
             backlog.update(view)
             paused = member or (view.step >= (schedule.total_steps or 0) and view.outcome != "retry")
-            if paused and not backlog.lacking:
+            # They come last, and count only together with the visited block's state.
+            last = paused and backlog.lacking <= ({backlog.visited} if view.taken is not None else set())
+            waits = last and not self._has_adapters(outlook)
+            if paused and not backlog.lacking and not waits:
+                self._take_adapters(view)
                 if view.taken is None:
                     self._visits.state = None
                 behind = f", though this site had reached step {step}" * (view.step < step)
@@ -95,13 +103,16 @@ class Holdings:
                 (i for i, version in enumerate(view.versions) if self.fetcher.begun == (i, version)), None
             )
             block = backlog.next(paused=paused, begun=begun) if paused or outlook.members else None
-            if block is not None and self._fetch(
-                block, outlook, view.taken if block == backlog.visited else None
+            if (
+                block is not None
+                and not waits
+                and self._fetch(block, outlook, view.taken if block == backlog.visited else None)
             ):
                 moved_at, held = time.monotonic(), self._state_fingerprint()
             stalled = bool(epoch) and not (outlook.quorum and outlook.members)
             waiting.bear(outlook, stalled=stalled, limited=not epoch, outside=not member)
         self.whole = True
+        self.fetcher.publish_adapters(view)
         return view
 
     def fall_behind(self) -> None:
@@ -114,8 +125,7 @@ class Holdings:
     def _fetch(self, block: int, outlook: Outlook, taken: int | None) -> bool:
         """Given the steps `taken` in it, the block comes with its state."""
         visits, view = self._visits, outlook.view
-        donors = sorted(outlook.links, key=lambda site: site not in outlook.members)
-        tensors = self.fetcher.fetch(block, view.versions[block], donors, state=taken is not None)
+        tensors = self.fetcher.fetch(block, view.versions[block], _donors(outlook), state=taken is not None)
         if tensors is None:
             return False
         self.fall_behind()
@@ -128,8 +138,26 @@ class Holdings:
             state.taken.fill_(taken)
             for buffer, values in zip(state.lasting.values(), tensors, strict=True):
                 buffer.copy_(values)
+            self._take_adapters(view)
         self.fetcher.publish(block, view.versions[block])
         return True
+
+    def _has_adapters(self, outlook: Outlook) -> bool:
+        """Those of the view, in the model or set aside for it. Tries to fetch them otherwise."""
+        view, wanted = outlook.view, adapters_version(outlook.view)
+        level = self.whole and (view.step, view.versions) == (self._visits.steps, self.versions)
+        if not self._visits.adapters or level or wanted in (self.fetcher.adapters_version, *self._adapters):
+            return True
+        tensors = self.fetcher.fetch_adapters(view, _donors(outlook))
+        self._adapters = {wanted: tensors} if tensors else {}
+        return bool(tensors)
+
+    def _take_adapters(self, view: View) -> None:
+        if (adapters := self._visits.adapters) and (tensors := self._adapters.get(adapters_version(view))):
+            self.fetcher.adapters_version = CHANGING
+            adapters.take(tensors)
+        self._adapters = {}
+        self.fetcher.publish_adapters(view)
 
     def _state_fingerprint(self) -> int:
         """Checkpoints of one step differ if a sum reached only some of the sites."""
@@ -139,3 +167,7 @@ class Holdings:
             sum(self._site.gather(int(fingerprint(state.master)) if state and trained else 0).values())
             % 2**63
         )
+
+
+def _donors(outlook: Outlook) -> list[int]:
+    return sorted(outlook.links, key=lambda site: site not in outlook.members)

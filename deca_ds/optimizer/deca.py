@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from deca_ds.adapters import factors
 from deca_ds.algorithm.blocks import Block, plan_blocks
 from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.config import DecaConfig
@@ -21,6 +21,7 @@ from deca_ds.exchange.base import Exchange
 from deca_ds.exchange.network import Network
 from deca_ds.exchange.step import StepExchange
 from deca_ds.optimizer import saving
+from deca_ds.optimizer.adapting import Adapters
 from deca_ds.optimizer.agreed import AgreedModel
 from deca_ds.optimizer.elastic import membership_for
 from deca_ds.optimizer.health import Health
@@ -28,10 +29,11 @@ from deca_ds.optimizer.lockstep import Lockstep
 from deca_ds.optimizer.membership import OWN_SETTINGS, Membership
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
 from deca_ds.optimizer.planning import RATES, group_indices, other_plans, require_same_model
-from deca_ds.optimizer.rates import default_rate, hidden_size_of, rates_at, rebased, tabulate_rates
+from deca_ds.optimizer.rates import FITTED, Scale, rates_at, rebased, tabulate_rates
+from deca_ds.optimizer.runs import block_runs
 from deca_ds.optimizer.visits import Visits
 from deca_ds.rules import ActiveBlock, Rule, named_rule
-from deca_ds.rules.base import Rates, excess_over
+from deca_ds.rules.base import excess_over
 from deca_ds.sharding import find_shards
 from deca_ds.sharding.base import Shards
 from deca_ds.sharding.capacity import block_capacity
@@ -68,6 +70,7 @@ class DECA(torch.optim.Optimizer):
     ) -> None:
         self.world = world = world or current_world()
         membership = membership or membership_for(world)
+        self._scale = Scale.of(model if isinstance(model, nn.Module) else nn.Module())
         with world.together():
             if not isinstance(model, nn.Module):
                 raise ConfigError(
@@ -75,19 +78,27 @@ class DECA(torch.optim.Optimizer):
                 )
             if rule and ("signal" in settings or not (isinstance(rule, type) and issubclass(rule, Rule))):
                 raise ConfigError("'rule' takes a subclass of deca_ds.rules.Rule, in place of 'signal'")
+            if rule and settings.get("adapter_rank"):
+                raise ConfigError("adapters need the rule 'exact'; drop 'rule' or 'adapter_rank'")
             # A torch.compile wrapper would prefix every name.
             model = getattr(model, "_orig_mod", model)
             #: The settings as the caller gave them.
             self.given = settings
-            self._own_rule, self._default_rate = rule, default_rate(hidden_size_of(model))
-            config = self._settings({})
-            self.topology = membership.topology(world, config)
+            self.topology = membership.topology(world, DecaConfig.parse(settings))
             restore_trainable(model)
             self.shards = shards or find_shards(model, world.shard, world.shards)
+            trainable = {
+                name: self.shards.shapes[name]
+                for name, p in self.shards.parameters.items()
+                if p.requires_grad
+            }
+            self._own_rule, self._shapes = rule, trainable
+            config = self._settings({})
             defaults = {key: getattr(config, key) for key in RATES}
             super().__init__(self.shards.parameters.values() if params is None else params, defaults)
             self._group_of = group_indices(self.shards, self.param_groups)
-        self._groups = self._identities()
+        factors.merge(self.shards)  # those of an earlier optimizer
+        factors.remove(model)
         self._shapes = {name: self.shards.shapes[name] for name in self._group_of}
         shared = config.model_dump(mode="json", exclude=OWN_SETTINGS) | {"rule": rule and rule.__name__}
         require_same(world, "their settings", shared, "Give every client the same ones", sites=True)
@@ -180,18 +191,32 @@ class DECA(torch.optim.Optimizer):
 
     def _settings(self, earlier: Mapping[str, Any]) -> DecaConfig:
         """What the user gave, then what the run had `earlier`, then the defaults."""
-        config = DecaConfig.parse({**earlier, **self.given})
-        if config.lr is not None:
-            return config
-        return config.model_copy(
-            update={"lr": self._default_rate, "lr_schedule": config.lr_schedule or "linear"}
-        )
+        given = {name: value for name, value in self.given.items() if value is not None or name not in FITTED}
+        config = DecaConfig.parse({**earlier, **given})
+        if self._own_rule or not factors.adaptable(self.shards.model, self._shapes, config.rank):
+            config = config.model_copy(update={"adapter_rank": 0, "adapter_lr": None})
+        return self._scale.fill(config)
 
     def _configure(self, config: DecaConfig) -> None:
         visits = self._visits
         visits.rule = self._own_rule(config) if self._own_rule else named_rule(config, self.world.clients)
         visits.config, visits.buffers = config, self.membership.buffers(visits.rule)
         self._network.weigh(self._network.shares, visits.rule.weighs_gradients)
+        if visits.adapters and visits.adapters.rank != config.rank:
+            self._drop_adapters(merge=True)
+        if not visits.adapters and (sizes := factors.adaptable(self.shards.model, self._shapes, config.rank)):
+            visits.adapters = Adapters(self.shards, self._network, sizes, config, self._group_of)
+            visits.adapters.join(self.param_groups)
+        self._groups = self._identities()
+
+    def _drop_adapters(self, *, merge: bool) -> None:
+        """Unless merged, they stay on the model, which only this optimizer would have trained them in."""
+        if self._visits.adapters:
+            self._visits.adapters.leave(self.param_groups)
+            self._visits.adapters = None
+        if merge:
+            factors.merge(self.shards)
+            factors.remove(self.shards.model)
 
     def _plan(self) -> None:
         config, blocks = (
@@ -256,7 +281,8 @@ class DECA(torch.optim.Optimizer):
         exchange = StepExchange(self._network, self.config, state, position, self.steps)
         job = partial(self.membership.attempt, step, exchange)
         overlaps = self.config.overlap or self._hooks.status.overlaps
-        if overlaps and exchange.waits and not position.last:
+        # The first layer's adapters are needed at once.
+        if overlaps and exchange.waits and not position.last and not visits.adapters:
             self._pending = self.world.transport.background(job)
             self._hooks.close_gates(state.flat.block.names)
             visits.steps += 1
@@ -268,39 +294,54 @@ class DECA(torch.optim.Optimizer):
                 self.membership.close(state)
             self._health.report(self.world.client)
         else:
-            visits.store(state.flat, state.master)
+            visits.show(state)
             visits.steps += 1
 
     def _rule_step(self, state: BlockState, position: Position) -> Callable[[Exchange], None]:
-        config, groups, flat = self.config, self.param_groups, state.flat
+        config, groups, adapters = self.config, self.param_groups, self._visits.adapters
         if not self.given.get("lr_schedule") and any(
             "initial_lr" in g or g["lr"] != config.lr for g in groups
         ):
             config = config.model_copy(update={"lr_schedule": None})  # the user sets the rates
-        lrs, runs, firsts = rates_at(self.steps, self.schedule, config, groups, self._table), [], []
-        for index, members in groupby(flat.segments, lambda segment: self._group_of[segment.piece.name]):
-            run, rates = list(members), Rates(lrs[index], *(groups[index][key] for key in RATES[1:]))
-            runs.append((slice(run[0].place.start, run[-1].place.stop), rates))
-            firsts.append(run[0].piece)
+        rates_now = partial(rates_at, self.steps, self.schedule, config, groups, self._table)
+        lrs = rates_now(config.fit_schedule)
+        runs = [block_runs(state.flat, self._group_of, groups, lrs)]
+        if adapters:
+            runs.append(adapters.runs(groups, rates_now(False), config))
         self.lr, scale, leads = (
             lrs[0],
             self.loss_scale,
             self._network.topology.members[0] == self.world.client,
         )
         # The job holds these for as long as a GPU's side stream may read them.
-        skip, taken = self._health.measure(state.gradient, scale), state.taken.clone()
+        skip = self._health.measure(state.gradient, scale)
         excess = excess_over(config.max_grad_norm, self.grad_norm)
+        states = [part for part in (state, state.adapters) if part]
+        total = self._network.total
+        block, *others = (
+            ActiveBlock(
+                part.master,
+                part.gradient,
+                part.lasting,
+                own.groups,
+                position,
+                part.taken.clone(),
+                skip,
+                scale,
+                excess,
+                total,
+            )
+            for part, own in zip(states, runs, strict=True)
+        )
+        block.adapters = others[0] if others else None
 
         def step(exchange: Exchange) -> None:
-            total = self._network.total
-            block = ActiveBlock(
-                state.master, state.gradient, state.lasting, runs, position, taken, skip, scale, excess, total
-            )
             if self.rule.lockstep:
-                offered = {piece: leads * lrs[self._group_of[piece.name]] for piece in flat.block.pieces}
-                exchange = Lockstep(exchange, block, offered, firsts)
+                offered = {key: leads * lr for own in runs for key, lr in own.rates.items()}
+                exchange = Lockstep(exchange, block, offered, [key for own in runs for key in own.keys])
             self.rule.step(block, exchange)
-            state.taken += 1 - block.skip
+            for part in states:
+                part.taken += 1 - block.skip
             if block.squared_move is not None:
                 self._health.squared_move = block.squared_move
 
@@ -314,9 +355,9 @@ class DECA(torch.optim.Optimizer):
                 "accumulate() takes gradients out of .grad, where a GradScaler can neither unscale them nor see "
                 "them overflow. Drop the accumulate() calls and let .grad add up, or use bfloat16 and no scaler"
             )
-        for name in state.flat.block.names:
-            if scale is not None and (gradient := self.shards.parameters[name].grad) is not None:
-                gradient.div_(scale)
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+            if scale is not None and parameter.grad is not None:
+                parameter.grad.div_(scale)
 
     def settle(self) -> None:
         """Wait for the exchange in flight, and write its result into the model."""
@@ -327,7 +368,7 @@ class DECA(torch.optim.Optimizer):
                 pending.wait()
                 # Possibly from within a forward pass, whose mode must not reach the weights.
                 with torch.inference_mode(False), torch.no_grad():
-                    self._visits.store(state.flat, state.master)
+                    self._visits.show(state)
             self._network.settle()
 
     def reread_weights(self) -> None:
@@ -350,6 +391,8 @@ class DECA(torch.optim.Optimizer):
         self.settle()
         if self._weights_loaded and self._visits.state:
             self._visits.state.adopt_weights()
+        if self._visits.adapters:
+            self._visits.adapters.notice_loads()
         self._weights_loaded = False
         return self._visits.state
 
@@ -373,24 +416,37 @@ class DECA(torch.optim.Optimizer):
     def finish(self) -> None:
         """End training: leave the clients' average in the model, and unfreeze what the optimizer froze."""
         self._current()
-        self._agreed.store()
+        self._agreed.store(self._share_merged)
         self.shards.agreed(self.shards.parameters)
+        self._drop_adapters(merge=True)
         self.release()
+
+    def _share_merged(self, name: str) -> None:
+        if self.shards.shared:
+            self.world.gather(None)  # until all have read the weight without its adapter
+            self.shards.agreed([name])
 
     def release(self) -> None:
         """Let go of the model as it is, without talking to other clients."""
         if not self._released:
             self.settle()
             self._hooks.remove()
+            self._drop_adapters(merge=False)
             self._visits.state, self._released, self._agreed.held = None, True, True
             self.membership.leave()
 
     # Saving and figures
 
-    def state_dict(self) -> dict[str, Any]:
-        """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding."""
+    def state_dict(self, *, weights: bool = True) -> dict[str, Any]:
+        """This rank's state. The "slices" of a client's ranks, merged, load under any other sharding.
+
+        The model is saved with its adapters added in, which cannot be undone to the bit. So the state holds those
+        `weights` once more, unless the caller saves them as they lie in the parameters.
+        """
         self._current()
-        own = self._agreed.set_aside or (self._agreed.own_blocks() if self.model_is_saved_agreed else {})
+        own = self._agreed.set_aside
+        if weights and not self._agreed.held:
+            own = self._agreed.own_blocks(apart=self.model_is_saved_agreed)
         saved = saving.describe(self._visits, own)
         saved["deca"]["site"] = self.membership.state_dict()
         return super().state_dict() | saved
@@ -407,6 +463,10 @@ class DECA(torch.optim.Optimizer):
             self.shards.model, self._shapes, config, self._capacity, facts["blocks"]["largest"]
         )
         blocks = saving.saved_blocks(facts, self.blocks, others)
+        if config.rank != (rank := facts["settings"]["adapter_rank"]):
+            raise CheckpointError(
+                f"this state has 'adapter_rank' = {rank}, not {config.rank}; resume with that"
+            )
         self.membership.load_state_dict(facts["site"])
         self._configure(config)
         if (

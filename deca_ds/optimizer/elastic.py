@@ -108,7 +108,7 @@ class Elastic(Membership):
     def enter(self) -> Position:
         """The run's last step closes its block, since sites do not meet afterwards."""
         position, left = self._visits.position, (self._visits.schedule.total_steps or 0) - self._visits.steps
-        self.holdings.versions[position.block] = CHANGING
+        self.holdings.versions[position.block] = self.holdings.fetcher.adapters_version = CHANGING
         self._site.note_work()
         return position._replace(length=min(position.length, position.inner + left))
 
@@ -218,10 +218,11 @@ class Elastic(Membership):
             return None
         if view.outcome == "closed":
             assert mean is not None
-            visits.store(state.flat, mean, step)
-            visits.state, self._invited = None, set()
+            visits.close(state, mean, step)
+            self._invited = set()
         if site.me.client not in view.joining and (view.outcome == "closed" or view.taken is not None):
             self.holdings.fetcher.publish(block, view.versions[block])
+            self.holdings.fetcher.publish_adapters(view)
         return view
 
     def _serve(self, view: View, *, joining: bool) -> None:

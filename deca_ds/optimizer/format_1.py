@@ -6,6 +6,8 @@ from typing import Any
 _DEFAULTS = {
     "lr": 5e-5,
     "lr_schedule": "constant",
+    "adapter_rank": 0,
+    "adapter_lr": None,
     "betas": [0.9, 0.999],
     "eps": 1e-8,
     "weight_decay": 0.0,
@@ -44,7 +46,8 @@ def upgrade(saved: Mapping[str, Any], preset: str, deepspeed: bool) -> dict[str,
     keys = (key.partition("/") for key in saved["slices"])
     return dict(saved) | {
         "deca": saved["deca"]
-        | {"version": 2, "settings": settings, "lockstep": False, "site": site and site | {"closing": False}},
+        | {"version": 2, "settings": settings, "lockstep": False, "adapters": None}
+        | {"site": site and site | {"closing": False}},
         "slices": {
             f"{_BUFFERS.get(name, name)}/{rest}": saved["slices"][f"{name}/{rest}"] for name, _, rest in keys
         },

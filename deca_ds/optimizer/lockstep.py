@@ -1,18 +1,17 @@
 """What clients in lockstep must agree on beside the gradient: whether to take the step, and at what rate."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.tiles import screen
 from deca_ds.exchange.base import Exchange, Wrapper
 from deca_ds.rules import ActiveBlock
 
 
-def tally_size(pieces: int) -> int:
-    return 1 + 4 * pieces
+def tally_size(rates: int) -> int:
+    return 1 + 4 * rates
 
 
 class Lockstep(Wrapper):
@@ -20,9 +19,9 @@ class Lockstep(Wrapper):
     a scheduler skips a step where the loss has overflowed, and knows nothing of a site's catching up."""
 
     def __init__(
-        self, inner: Exchange, block: ActiveBlock, rates: Mapping[Piece, float], runs: list[Piece]
+        self, inner: Exchange, block: ActiveBlock, rates: Mapping[Hashable, float], runs: Iterable[Hashable]
     ) -> None:
-        """`rates` are zero but at the first client. `runs` has the first piece of each of the block's groups."""
+        """`rates` are zero but at the first client. `runs` has a key of it for each group, the adapters' last."""
         super().__init__(inner)
         self._block, self._rates, self._runs = block, rates, runs
 
@@ -36,10 +35,8 @@ class Lockstep(Wrapper):
         self.inner.sum(values, numbers)
         sound = screen(numbers)
         finite, digits, total = numbers.split([1, len(digits), len(own)])
-        lrs = dict(zip(self._rates, digits.to(torch.uint8).view(torch.float32), strict=True))
+        lrs, places = digits.to(torch.uint8).view(torch.float32), map([*self._rates].index, self._runs)
         block.skip = (sound * finite[0] == 0).float()
-        block.groups = [
-            (at, rates._replace(lr=lrs[piece]))
-            for (at, rates), piece in zip(block.groups, self._runs, strict=True)
-        ]
+        for part in filter(None, (block, block.adapters)):
+            part.groups = [(at, rates._replace(lr=lrs[next(places)])) for at, rates in part.groups]
         own.copy_(total)

@@ -108,12 +108,10 @@ class Membership:
     def close(self, state: BlockState) -> None:
         """After a visit's last step, which this counts."""
         visits, step = self._visits, self._visits.steps + 1
-        if visits.config.closing_average:
-            visits.store(state.flat, self._closing_mean(state, step), step)
+        averaged = visits.config.closing_average
+        visits.close(state, self._closing_mean(state, step) if averaged else None, step)
+        if averaged:
             visits.shards.agreed(state.flat.block.names)
-        else:
-            visits.store(state.flat, state.master, step)
-        visits.state = None
         visits.go_to(step)
 
     def leave(self) -> None:
@@ -124,7 +122,7 @@ class Membership:
     def agreed(self, block: int, state: BlockState | None) -> Tensor:
         """A block in which clients may differ, with its state if it is being visited."""
         values = state.master.clone() if state else self._visits.flats[block].load()
-        return self._mean(values, block, self._visits.steps, state)
+        return self._mean(values, self._visits.flats[block].ranges, block, self._visits.steps, state)
 
     def agreed_whole(self, own: Tensor, block: int) -> Tensor:
         """The same for a whole parameter, among each client's first rank."""
@@ -134,9 +132,11 @@ class Membership:
         whole = CommonRange(dict.fromkeys(self._network.layouts, 0), slice(0, len(values)))
         return self._network.average(values, [whole], block, self._visits.steps).view(own.shape).to(own)
 
-    def _mean(self, values: Tensor, block: int, step: int, state: BlockState | None) -> Tensor:
+    def _mean(
+        self, values: Tensor, ranges: list[CommonRange], block: int, step: int, state: BlockState | None
+    ) -> Tensor:
         visits, network = self._visits, self._network
-        ranges, codec = visits.flats[block].ranges, CODECS[visits.config.closing_compression]
+        codec = CODECS[visits.config.closing_compression]
         if visits.rule.lockstep:
             # Unlike hardware rounds Adam's step differently. That ends here, at no cost where there is none.
             ranges = list(network.differing(values, ranges, block, step))
@@ -145,7 +145,7 @@ class Membership:
 
     def _closing_mean(self, state: BlockState, step: int) -> Tensor:
         """Prepared in scratch space, so that a broken link leaves the master weights whole."""
-        mean = self._mean(state.gradient.copy_(state.master), self._visits.position.block, step, state)
+        mean = self._mean(state.masters(), state.ranges, self._visits.position.block, step, state)
         if not mean.sum().isfinite():
             raise DivergedError(
                 f"the clients' weights of {state.flat.block.name} are no longer finite; lower the learning rate"

@@ -2,32 +2,88 @@
 
 import copy
 import math
+import random
+import statistics
 import warnings
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from deca_ds.algorithm.blocks import enclosing, find_layers
 from deca_ds.algorithm.schedule import Schedule, rate_factor
+from deca_ds.algorithm.tiles import tiles
 from deca_ds.config import PRESETS, DecaConfig
 
-#: Wider models need lower rates. This is near the best found at width 128, and the paper's 5e-5 at its widths.
-_RATE_TIMES_ROOT_OF_WIDTH = 0.0025
+#: The block's rate, in units of rms / sqrt(width): when it learns alone, and beside adapters.
+_ALONE, _BESIDE_ADAPTERS = 0.13, 0.03
+#: The rate of the adapters' output factors, in units of rms.
+_ADAPTERS = 0.025
+#: The rate of their input factors, as a share of that.
+INPUT_SHARE = 1 / 8
+_SAMPLED = 15
+#: The settings that follow from the model.
+FITTED = {"lr", "adapter_rank", "adapter_lr"}
 
 
-def default_rate(hidden_size: int | None) -> float:
-    return (
-        float(f"{_RATE_TIMES_ROOT_OF_WIDTH / math.sqrt(hidden_size):.1e}")
-        if hidden_size
-        else PRESETS["paper"]["lr"]
-    )
+class Scale(NamedTuple):
+    """What the default rates follow from. Adam moves each weight by about its rate, whatever the weight's size."""
+
+    #: The median over the layers' matrices.
+    rms: float
+    #: The hidden size, if the model says it.
+    width: int | None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        """Collective within a client that shards its model."""
+        layers, config = set(find_layers(model)), getattr(model, "config", None)
+        config = config.get_text_config() if config and hasattr(config, "get_text_config") else config
+        matrices = [
+            p
+            for name, p in model.named_parameters()
+            if len(getattr(p, "ds_shape", p.shape)) == 2 and p.is_floating_point() and enclosing(name, layers)
+        ]
+        sampled = random.Random(0).sample(matrices, min(len(matrices), _SAMPLED))
+        sizes = [size for matrix in sampled if not matrix.is_meta and 0 < (size := _rms(matrix)) < math.inf]
+        return cls(statistics.median(sizes or [0.02]), getattr(config, "hidden_size", None))
+
+    def block_rate(self, adapters: bool) -> float:
+        if not self.width:
+            return float(PRESETS["paper"]["lr"])
+        return _rounded((_BESIDE_ADAPTERS if adapters else _ALONE) * self.rms / math.sqrt(self.width))
+
+    def fill(self, config: DecaConfig) -> DecaConfig:
+        """With the rates that it leaves unset. One that suits a block alone would be too high for the adapters."""
+        default = self.block_rate(bool(config.rank))
+        found: dict[str, Any] = {"adapter_rank": config.rank}
+        if config.lr is None:
+            found |= {"lr": default, "lr_schedule": config.lr_schedule or "linear"}
+        if config.rank and config.adapter_lr is None:
+            share = 1 if config.lr is None else min(1, config.lr / default)
+            found["adapter_lr"] = _rounded(_ADAPTERS * self.rms) * share
+        return config.model_copy(update=found)
 
 
-def hidden_size_of(model: nn.Module) -> int | None:
-    config: Any = getattr(model, "config", None)
-    return getattr(
-        config.get_text_config() if hasattr(config, "get_text_config") else config, "hidden_size", None
-    )
+def _rounded(rate: float) -> float:
+    """Also so that clients agree, whose sums differ by round-off."""
+    return float(f"{rate:.1e}")
+
+
+@torch.no_grad()
+def _rms(matrix: Any) -> float:
+    own: Tensor = matrix.to_local() if isinstance(matrix, DTensor) else getattr(matrix, "ds_tensor", matrix)
+    size = getattr(matrix, "ds_numel", matrix.numel())
+    if hasattr(matrix, "ds_tensor"):  # the last partitions are padded
+        own = own[: max(0, size - dist.get_rank() * len(own))]
+    total = torch.stack([tile.double().square_().sum() for (tile,) in tiles(own.reshape(-1))]).sum()
+    if own is not matrix and dist.get_world_size() > 1:
+        total = total.cuda() if dist.get_backend() == "nccl" else total
+        dist.all_reduce(total)
+    return math.sqrt(float(total) / max(1, size))
 
 
 def tabulate_rates(scheduler: Any, groups: list[dict[str, Any]], steps: int) -> np.ndarray:
@@ -46,12 +102,20 @@ def tabulate_rates(scheduler: Any, groups: list[dict[str, Any]], steps: int) -> 
 
 
 def rates_at(
-    step: int, schedule: Schedule, config: DecaConfig, groups: list[dict[str, Any]], table: np.ndarray | None
+    step: int,
+    schedule: Schedule,
+    config: DecaConfig,
+    groups: list[dict[str, Any]],
+    table: np.ndarray | None,
+    own_time: bool,
 ) -> list[float]:
-    """From the `table` of a scheduler, from the setting 'lr_schedule', or else as the groups have them."""
+    """From the `table` of a scheduler, from the setting 'lr_schedule', or else as the groups have them.
+
+    With `own_time`, they are as far along as the active block is in its own steps.
+    """
     if schedule.total_steps is None or (table is None and config.lr_schedule in (None, "constant")):
         return [float(group["lr"]) for group in groups]
-    at = schedule.own_time(step) if config.fit_schedule else min(step, schedule.total_steps - 1)
+    at = schedule.own_time(step) if own_time else min(step, schedule.total_steps - 1)
     if table is not None:
         return list(map(float, table[at]))
     factor = rate_factor(str(config.lr_schedule), schedule.total_steps, at)

@@ -35,7 +35,7 @@ def kept_settings(config: DecaConfig) -> dict[str, Any]:
 
 
 def describe(visits: Visits, own: Mapping[FlatBlock, Tensor]) -> dict[str, Any]:
-    """`own` holds this client's values of blocks that the model, for the moment, holds averaged."""
+    """`own` holds this client's values of blocks that the model, saves averaged, or with their adapters."""
     slices: dict[str, Tensor] = {}
     for flat, values in own.items():
         slices |= flat.export("weights", values)
@@ -45,6 +45,8 @@ def describe(visits: Visits, own: Mapping[FlatBlock, Tensor]) -> dict[str, Any]:
             late["late"][elements] = pull
         for name, values in (state.lasting | late).items():
             slices |= state.flat.export(name, values)
+    if visits.adapters:
+        slices |= visits.adapters.export()
     facts = {
         "version": VERSION,
         "settings": kept_settings(visits.config),
@@ -53,6 +55,7 @@ def describe(visits: Visits, own: Mapping[FlatBlock, Tensor]) -> dict[str, Any]:
         "pace": [visits.schedule.steps, visits.schedule.visits],
         "blocks": plan([flat.block for flat in visits.flats]),
         "taken": int(state.taken) if state else None,
+        "adapters": int(visits.adapters.state.taken) if visits.adapters else None,
         "own_blocks": [visits.flats.index(flat) for flat in own],
     }
     return {"deca": facts, "slices": slices}
@@ -83,6 +86,8 @@ def restore(saved: Mapping[str, Any], visits: Visits) -> None:
     facts, slices = saved["deca"], saved["slices"]
     for flat in (visits.flats[index] for index in facts["own_blocks"]):
         visits.store(flat, flat.restore("weights", flat.zeros(), slices))
+    if visits.adapters:
+        visits.adapters.restore(slices, facts["adapters"])
     visits.go_to(facts["steps"])
     if facts["taken"] is None:
         return

@@ -9,6 +9,7 @@ from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.config import DecaConfig
 from deca_ds.exchange.network import Network
 from deca_ds.model_status import status_of
+from deca_ds.optimizer.adapting import Adapters
 from deca_ds.rules import Rule
 from deca_ds.sharding.base import Shards
 from deca_ds.sharding.flat_block import FlatBlock
@@ -28,6 +29,7 @@ class Visits:
         self.steps = 0
         #: None until the visit's first gradient.
         self.state: BlockState | None = None
+        self.adapters: Adapters | None = None
 
     def cut(self, blocks: Sequence[Block]) -> None:
         self.flats = [
@@ -44,8 +46,23 @@ class Visits:
         self._activate(self.flats[self.position.block].block.names)
 
     def open(self) -> BlockState:
-        self.state = self.state or BlockState(self.flats[self.position.block], self.buffers)
+        adapters = self.adapters.state if self.adapters else None
+        self.state = self.state or BlockState(self.flats[self.position.block], self.buffers, adapters)
         return self.state
+
+    def show(self, state: BlockState) -> None:
+        """Write the result of a step into the model."""
+        self.store(state.flat, state.master)
+        if self.adapters:
+            self.adapters.show()
+
+    def close(self, state: BlockState, mean: Tensor | None, step: int) -> None:
+        """End a visit. `mean` is the clients' average of `state.masters()`."""
+        self.store(state.flat, state.master if mean is None else mean, step)
+        if self.adapters and mean is not None:
+            self.adapters.state.master.copy_(mean[state.flat.size :])
+            self.adapters.show()
+        self.state = None
 
     def store(self, flat: FlatBlock, values: Tensor, final_at: int | None = None) -> None:
         """Values that no master copy backs any more are final: they are rounded without bias, keyed by step."""

@@ -15,17 +15,20 @@ def adam(block: ActiveBlock) -> None:
 
     m' = a1*m + (1-a1)*g        v' = a2*v + (1-a2)*g*g
     x' = x*(1 - lr*decay) - lr * (m' / (1 - a1^(r+1))) / (sqrt(v' / (1 - a2^(r+1))) + eps)
+
+    Adapters take the same step, with their own rates, and with r counted from the run's start.
     """
     divisor = block.excess
     if block.loss_scale != 1:
         divisor = block.loss_scale * (torch.ones_like(block.skip) if divisor is None else divisor)
-    for at, (lr, (a1, a2), eps, decay) in block.groups:
-        adamw(
-            [block.x[at]], [block.g[at]], [block.m[at]], [block.v[at]], [], [block.taken.clone()],
-            fused=True, grad_scale=divisor, found_inf=block.skip, amsgrad=False, maximize=False,
-            lr=lr, beta1=a1, beta2=a2, eps=eps, weight_decay=decay,
-        )  # fmt: skip
-    block.taken += 1 - block.skip
+    for part in filter(None, (block, block.adapters)):
+        for at, (lr, (a1, a2), eps, decay) in part.groups:
+            adamw(
+                [part.x[at]], [part.g[at]], [part.m[at]], [part.v[at]], [], [part.taken.clone()],
+                fused=True, grad_scale=divisor, found_inf=block.skip, amsgrad=False, maximize=False,
+                lr=lr, beta1=a1, beta2=a2, eps=eps, weight_decay=decay,
+            )  # fmt: skip
+        part.taken += 1 - block.skip
     if block.position.inner % MEASURE_EVERY == 0:
         # At a rate of 1, since `adam_move` takes none that is on the device.
         moves = (

@@ -47,6 +47,8 @@ class ActiveBlock:
     excess: Tensor | None
     #: Sums over this client's ranks.
     total: Callable[[Tensor], Tensor]
+    #: Only under `exact`. Their gradient is the end of `g`, beyond the block's elements.
+    adapters: "ActiveBlock | None" = None
     #: Of this rank's part of Adam's step, if it was measured.
     squared_move: Tensor | None = None
 

@@ -1,4 +1,7 @@
-"""Exact agreement: every client takes Adam's step on the sum of all gradients."""
+"""Exact agreement: every client takes Adam's step on the sum of all gradients.
+
+`g` is the gradient of the active block, and of the adapters through which all layers learn meanwhile.
+"""
 
 from deca_ds.exchange.base import Exchange
 from deca_ds.rules.adam import adam

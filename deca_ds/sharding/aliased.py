@@ -32,6 +32,8 @@ def _unshare(module: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *
 class Aliased(Replicated):
     """Copies a parameter at the first write, and returns to the common one after a closing average."""
 
+    shared = True
+
     def store(self, values: Mapping[Piece, Tensor]) -> None:
         for piece in values:
             parameter = self.parameters[piece.name]

@@ -40,6 +40,8 @@ class Shards(ABC):
     """
 
     cut: Literal["elements", "rows"] = "elements"
+    #: Whether other clients read the same memory, for the parameters that they have `agreed` on.
+    shared = False
 
     def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
         self.model = model

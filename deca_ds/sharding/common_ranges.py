@@ -26,6 +26,9 @@ class CommonRange(NamedTuple):
     holders: dict[Layout, int]  # the rank that holds it under each layout
     place: slice
 
+    def shifted(self, by: int) -> "CommonRange":
+        return self._replace(place=slice(self.place.start + by, self.place.stop + by))
+
     def chunks(self, size: int) -> list[slice]:
         start, stop = self.place.start, self.place.stop
         return [slice(low, min(low + size, stop)) for low in range(start, stop, size)]

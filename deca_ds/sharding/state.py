@@ -34,13 +34,20 @@ def make_buffers(flat: FlatBlock, buffers: Buffers, device: str | None = None) -
 
 
 class BlockState:
-    """Buffers that live for one visit of one block."""
+    """Buffers that live for one visit of one block. The adapters have such a state too, which outlives the visits."""
 
-    def __init__(self, flat: FlatBlock, buffers: Buffers) -> None:
-        self.flat = flat
+    def __init__(self, flat: FlatBlock, buffers: Buffers, adapters: "BlockState | None" = None) -> None:
+        self.flat, self.adapters, self.ranges = flat, adapters, flat.ranges
+        if adapters:
+            adapters.gradient = adapters.gradient.new_empty(0)  # a view, which would keep the last visit's
         #: All that checkpoints hold, and that a site which catches up fetches.
         self.lasting = make_buffers(flat, buffers)
-        self.master, self.gradient = self.lasting["x"], flat.zeros()
+        self.master = self.lasting["x"]
+        #: The block's, and behind it the adapters', so that one sum takes both. `ranges` are of this.
+        self.gradient: Tensor = self.master.new_zeros(flat.size + (adapters.flat.size if adapters else 0))
+        if adapters:
+            adapters.gradient = self.gradient[flat.size :]
+            self.ranges = flat.ranges + [common.shifted(flat.size) for common in adapters.ranges]
         self.has_gradient = False
         self.wire_dtype = gradient_dtype(flat.itemsize)
         #: Adam steps in this visit, less those skipped. On the device, so that skipping needs no host sync.
@@ -51,6 +58,9 @@ class BlockState:
     def add_gradients(self) -> None:
         """Move the model's gradients into the flat one."""
         flat, fresh = self.flat, not self.has_gradient
+        if self.adapters:
+            self.adapters.has_gradient = self.has_gradient
+            self.adapters.add_gradients()
         absent = set(flat.block.pieces)
         for piece, values in flat.shards.gradients(flat.block.pieces):
             absent.remove(piece)
@@ -63,6 +73,10 @@ class BlockState:
             if fresh and segment.piece in absent:
                 self.gradient[segment.place] = 0
         self.has_gradient = True
+
+    def masters(self) -> Tensor:
+        """A copy of the block's and the adapters' weights, in the place of the gradient."""
+        return torch.cat([state.master for state in (self, self.adapters) if state], out=self.gradient)
 
     def adopt_weights(self) -> None:
         """Take over weights that were loaded into the model, keeping the extra precision of the others."""

@@ -10,7 +10,7 @@ from deca_ds.algorithm.schedule import INNER_STEPS, Schedule, warm_up_steps
 from deca_ds.data.batches import Batches
 from deca_ds.errors import ConfigError
 from deca_ds.optimizer import DECA
-from deca_ds.optimizer.rates import default_rate, tabulate_rates
+from deca_ds.optimizer.rates import FITTED, tabulate_rates
 from deca_ds.rules import RULES
 from deca_ds.training import zero_config
 from deca_ds.training.config import PASSES, Dtype, RunConfig, TrainConfig
@@ -22,11 +22,10 @@ _SHORTEST_VISIT = 12
 
 
 def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, shards: int) -> TrainConfig:
-    """With every default written out, for the run's folder to keep."""
+    """With the defaults written out that need no weights, for the run's folder to keep."""
     run, optimizer = config.run, config.optimizer
     decay = "constant" if optimizer.preset == "paper" else "linear"
     defaults = {
-        "lr": default_rate(hidden_size),
         "lr_schedule": None if "scheduler" in config.deepspeed else decay,
         "weighting": RULES[optimizer.signal](optimizer).weighting,
     }
@@ -34,6 +33,12 @@ def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, s
     fitted: dict[str, Any] = {"dtype": run.dtype or dtype_for(hidden_size, native_bfloat16)}
     fitted |= zero_config.fit_batch(config.deepspeed, run, shards)
     return replace(config, run=run.model_copy(update=fitted), optimizer=optimizer.model_copy(update=unset))
+
+
+def with_rates(config: TrainConfig, optimizer: DECA) -> TrainConfig:
+    """With those too that the optimizer has taken from the weights."""
+    found = optimizer.config.model_dump(include=FITTED)
+    return replace(config, optimizer=config.optimizer.model_copy(update=found))
 
 
 def dtype_for(hidden_size: int, native_bfloat16: bool) -> Dtype:
@@ -93,7 +98,7 @@ def _scheduler(config: TrainConfig, optimizer: DECA, steps: int) -> Any:
     name, params = str(section.get("type")), section.get("params", {})
     automatic = {"warmup_min_lr": 0, "warmup_num_steps": warm_up_steps(steps), "total_num_steps": steps}
     params = zero_config.fill(params, automatic) | (
-        {"warmup_max_lr": config.optimizer.lr} if "warmup_max_lr" in params else {}
+        {"warmup_max_lr": optimizer.config.lr} if "warmup_max_lr" in params else {}
     )
     try:
         kind = getattr(lr_schedules if hasattr(lr_schedules, name) else torch.optim.lr_scheduler, name)

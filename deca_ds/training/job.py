@@ -72,6 +72,7 @@ class Job:
         )
         self.engine = make_engine(defaults.optimizer_settings(config))
         self.optimizer = self.engine.optimizer
+        self.config = defaults.with_rates(config, self.optimizer)
         self.optimizer.check_weights()
         self._share = self.optimizer.weigh(len(self.data.training))
         #: Seconds of this launch outside the training loop.
@@ -163,6 +164,7 @@ class Job:
         return (
             run.model_dump(include={"clients", "dtype", "freeze_embeddings", "frozen_int8"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
+            | {"adapter_rank": optimizer.config.rank or None}
             # A site's weight depends on which other sites there are, and that may change.
             | {"client_weight": 1.0 if run.site else self._share}
             | fingerprint(optimizer.shards)

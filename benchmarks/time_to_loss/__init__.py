@@ -1,0 +1,1 @@
+"""How soon DECA reaches the held-out loss of each tuned peer."""

@@ -1,0 +1,74 @@
+"""Each method as a function that takes one step on a batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+import deca_ds
+from benchmarks.speed import contenders
+from benchmarks.speed.models import layer_blocks
+from deca_ds.algorithm.schedule import Schedule, rate_factor
+from deca_ds.data.batches import IGNORED, MicroBatch
+from deca_ds.fast.allocator import keep_freed_memory
+
+type Step = Callable[[int, MicroBatch], None]
+
+
+class Peer(NamedTuple):
+    title: str
+    #: Where the search for its rate begins.
+    rate: float
+
+
+PEERS = {
+    "lora": Peer("PEFT LoRA", 1e-3),
+    "adamw": Peer("AdamW under ZeRO-2", 4e-4),
+    "badam": Peer("BAdam", 1e-3),
+    "lora+": Peer("LoRA+ with beta1 = 0.5", 4e-4),
+}
+#: LoRA+: how much faster the output factors learn.
+PLUS = 8
+
+
+def deca(model: Any, steps: int, settings: dict[str, Any]) -> tuple[Step, Callable[[], None]]:
+    """With what ends the run."""
+    deca_ds.fast_step(model)
+    optimizer = deca_ds.DECA(model, total_steps=steps, **settings)
+
+    def step(_: int, batch: MicroBatch) -> None:
+        model(**batch).loss.backward()
+        optimizer.step()
+
+    return step, optimizer.finish
+
+
+def peer(name: str, model: Any, steps: int, settings: dict[str, Any]) -> tuple[Step, Callable[[], None]]:
+    """Stock code on flattened batches, with fused AdamW and with logits only where there is a label."""
+    keep_freed_memory()
+    schedule, end = Schedule(1, steps, 1, steps), lambda: None
+    if name == "adamw":
+        contender = contenders.zero(model, 2)
+    elif name == "badam":
+        blocks = layer_blocks(model.config.num_hidden_layers)
+        schedule = Schedule(len(blocks), max(1, steps // len(blocks)), 1, steps)
+        contender = contenders.badam(model, blocks, schedule.steps)
+    else:
+        contender = contenders.lora(model, True, settings.get("rank", 16), PLUS if name == "lora+" else None)
+        end = contender.model.merge_and_unload
+    optimizer = contender.optimizer or contender.model.optimizer
+
+    def step(number: int, batch: MicroBatch) -> None:
+        # Each of BAdam's blocks goes through the whole warm-up and decay, as DECA's do.
+        rate = settings["lr"] * rate_factor("linear", steps, schedule.own_time(number))
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group.get("factor", 1)
+        targets = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        (kept,) = torch.nonzero(targets[0] != IGNORED, as_tuple=True)
+        only = {"logits_to_keep": kept, "shift_labels": targets[:, kept], "use_cache": False}
+        loss = contender.model(**batch, **only).loss
+        contender.model.backward(loss) if contender.engine else loss.backward()
+        contender.update()
+
+    return step, end

@@ -1,0 +1,1 @@
+"""Low-rank adapters, through which the layers outside the active block learn."""
