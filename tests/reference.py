@@ -122,6 +122,77 @@ def train(
     return x
 
 
+ADAPTER_LINES = ("adapters", "input_factors", "lasting_moments", "joint_clip", "own_group")
+
+
+def train_adapted(
+    model,
+    loss_of,
+    blocks,
+    shares,
+    *,
+    steps,
+    inner_steps,
+    lr,
+    adapter_lr,
+    rank,
+    eps,
+    clip,
+    group_of,
+    without=None,
+):
+    """Exact agreement with adapters, by autograd and torch's AdamW. Returns the weights with their adapters added."""
+    generator, frozen = torch.Generator().manual_seed(0), dict(model.named_parameters())
+    x = {name: p.detach().clone().requires_grad_() for name, p in frozen.items()}
+    factors = {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and name.startswith("body") and module.weight.requires_grad:
+            outputs, inputs = module.weight.shape
+            a = (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5
+            factors[f"{name}.weight"] = a.requires_grad_(), torch.zeros(outputs, rank, requires_grad=True)
+
+    def adam(groups):
+        return torch.optim.AdamW(groups, betas=(0.5, 0.999), eps=eps, weight_decay=0)
+
+    def of_adapters():
+        rates = (0 if without == "input_factors" else 1 / 8), 1
+        return adam(
+            {
+                "params": [factor],
+                "lr": adapter_lr * share * (1 if without == "own_group" else group_of(name)[0]),
+            }
+            for name, pair in factors.items()
+            for factor, share in zip(pair, rates, strict=True)
+        )
+
+    def whole():
+        return x | {name: x[name] + b @ a for name, (a, b) in factors.items()}
+
+    thin = of_adapters()
+    for step in range(steps):
+        block = blocks[step // inner_steps % len(blocks)]
+        if step % inner_steps == 0:
+            rates = {name: group_of(name) for name in block}
+            full = adam({"params": [x[n]], "lr": lr * f, "weight_decay": d} for n, (f, d) in rates.items())
+            thin = of_adapters() if without == "lasting_moments" else thin
+        weights = whole()
+
+        def current(*args, weights=weights):
+            return torch.func.functional_call(model, weights, args)
+
+        loss = sum(share * loss_of(current, client, step) for client, share in enumerate(shares)) / sum(
+            shares
+        )
+        trained = [*(x[name] for name in block), *(factor for pair in factors.values() for factor in pair)]
+        for tensor, gradient in zip(trained, torch.autograd.grad(loss, trained), strict=True):
+            tensor.grad = gradient
+        torch.nn.utils.clip_grad_norm_(trained[: len(block)] if without == "joint_clip" else trained, clip)
+        full.step()
+        if without != "adapters":
+            thin.step()
+    return {name: weight.detach() for name, weight in whole().items()}
+
+
 def average(weights):
     return {name: torch.stack([own[name] for own in weights]).double().mean(0).float() for name in weights[0]}
 

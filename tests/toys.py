@@ -66,7 +66,7 @@ def blocks(model, table_parts=1):
 
 
 def group_of(name):
-    return (0.5, 0.0) if name.endswith("bias") else (1, 0.1)
+    return (0.5, 0.0) if name.endswith(("bias", "1.up.weight")) else (1, 0.1)
 
 
 def groups(model, lr):

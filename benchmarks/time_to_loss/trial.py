@@ -77,5 +77,10 @@ class Trials:
 @torch.no_grad()
 def loss_on(model: Any, examples: Examples) -> float:
     deca_ds.fast_step(model.eval())
-    calls = (collate([examples[i] for i in range(low, min(low + 32, len(examples)))]) for low in range(0, len(examples), 32))
-    return sum(float(model(**call, per_example=True).loss.sum()) for call in calls) / int(examples.targets.sum())
+    calls = (
+        collate([examples[i] for i in range(low, min(low + 32, len(examples)))])
+        for low in range(0, len(examples), 32)
+    )
+    return sum(float(model(**call, per_example=True).loss.sum()) for call in calls) / int(
+        examples.targets.sum()
+    )

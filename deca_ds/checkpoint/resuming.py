@@ -22,6 +22,7 @@ from deca_ds.checkpoint.manifest import (
 )
 from deca_ds.errors import CheckpointError
 from deca_ds.optimizer import DECA
+from deca_ds.optimizer.adapting import merge_saved
 from deca_ds.sharding.base import Shards
 from deca_ds.world import World
 from deca_ds.world.agreement import digest
@@ -59,10 +60,20 @@ class Checkpoint:
         """Load the weights and the optimizer's state. Collective within the client."""
         for part in self.parts:
             self._shards.write(self.weights(part))
-        slices = {
+        optimizer.load_state_dict(self._manifests[0].optimizer | {"slices": self._slices()})
+
+    def add_adapters(self) -> None:
+        """To the saved weights in a model that has no optimizer."""
+        facts = self._manifests[0].optimizer["deca"]
+        if facts.get("adapters"):
+            merge_saved(
+                self._shards, facts["adapters"]["weights"], facts["settings"]["adapter_rank"], self._slices()
+            )
+
+    def _slices(self) -> dict[str, Tensor]:
+        return {
             key: tensor for saved in self._manifests for key, tensor in self._load(saved, OPTIMIZER).items()
         }
-        optimizer.load_state_dict(self._manifests[0].optimizer | {"slices": slices})
 
     def cache(self) -> dict[str, Tensor]:
         """The prefix cache, unless the examples are now dealt to other ranks."""

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -10,14 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deca_ds.adapters.adapter import adapters_in
 from deca_ds.optimizer import DECA
 
 
 def agreed_values(thing: Any, optimizer: DECA) -> dict[Tensor, Tensor]:
     """For each tensor in `thing` that must change. Collective among first ranks if it holds the model's weights."""
-    names = _own_weights(thing, optimizer)
+    seen: dict[int, Any] = {}
+    names = _own_weights(_tables(thing, seen), optimizer)
+    if optimizer.config.rank:  # a module that is saved whole brings its adapters along
+        whole = {p for part in seen.values() if isinstance(part, nn.Module) for p in part.parameters()}
+        names = {tensor: name for tensor, name in names.items() if tensor not in whole}
     own = {name: tensor.detach() for tensor, name in names.items()}
     agreed = optimizer.agreed_state_dict(own) if own else {}
+    for name, adapter in adapters_in(optimizer.shards.model).items():
+        if name in own and not adapter.merged and adapter.b.any():
+            agreed[name] = adapter.added_to(own[name].reshape(-1)).view(own[name].shape)
     changed = {tensor: name for tensor, name in names.items() if agreed[name] is not own[name]}
     # Tensors share memory afterwards exactly if they did before: safetensors refuses any that do.
     means = {
@@ -26,7 +34,7 @@ def agreed_values(thing: Any, optimizer: DECA) -> dict[Tensor, Tensor]:
     return {tensor: means[tensor.data_ptr()] for tensor in changed}
 
 
-def _own_weights(thing: Any, optimizer: DECA) -> dict[Tensor, str]:
+def _own_weights(tables: Iterable[dict[Any, Tensor]], optimizer: DECA) -> dict[Tensor, str]:
     """The model's own tensors under any key, and copies of them under their names, each with its parameter."""
     shards, first = optimizer.shards, dict[Tensor, str]()
     named = shards.model.named_parameters(remove_duplicate=False)
@@ -43,7 +51,7 @@ def _own_weights(thing: Any, optimizer: DECA) -> dict[Tensor, str]:
         return torch.equal(part, shards.read(name).to(part))
 
     found = {}
-    for table in _tables(thing, {}):
+    for table in tables:
         by_prefix: dict[str, dict[Tensor, str]] = defaultdict(dict)
         for key, tensor in table.items():
             if (name := places.get((tensor.data_ptr(), tensor.shape))) and is_own(tensor, name):

@@ -3,7 +3,6 @@
 import atexit
 import logging
 import sys
-from collections.abc import Container
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from deca_ds.adapters.adapter import Adapter, adapters_in
 from deca_ds.algorithm.blocks import FEWEST_STEPS
 from deca_ds.algorithm.schedule import INNER_STEPS, Schedule
 from deca_ds.errors import ConfigError, DecaError
@@ -54,16 +52,6 @@ class Loop:
             if status_of(optimizer.shards.model).optimizer is optimizer
             else {}
         )
-
-    def adapters_of(self, weights: Container[Tensor]) -> list[Adapter]:
-        if not (weights and self.optimizer):
-            return []
-        shards = self.optimizer.shards
-        return [
-            adapter
-            for name, adapter in adapters_in(shards.model).items()
-            if shards.parameters[name] in weights
-        ]
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.optimizer is None and not isinstance(optimizer, DECA):

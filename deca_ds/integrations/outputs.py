@@ -119,20 +119,14 @@ def _holding_agreed(thing: Any) -> Iterator[None]:
     except LinkError as error:
         agreed, failure = {}, error
     own, nested = {tensor: tensor.data for tensor in agreed}, loop.saving
-    # Their weights are about to hold them.
-    adapters = loop.adapters_of(agreed)
     try:
         loop.saving = True
-        for adapter in adapters:
-            adapter.merged = True
         for tensor, mean in agreed.items():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = mean if mean.is_inference() == tensor.is_inference() else mean.clone()
         yield
     finally:
         loop.saving = nested
-        for adapter in adapters:
-            adapter.merged = False
         for tensor, values in own.items():
             tensor.data = values
     if failure:

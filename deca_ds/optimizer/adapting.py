@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deca_ds.adapters.factors import A, B, Factors, Sizes
+from deca_ds.adapters.factors import A, B, Factors, Sizes, adaptable, merge, remove
 from deca_ds.config import DecaConfig
 from deca_ds.exchange.network import Network
 from deca_ds.optimizer.rates import INPUT_SHARE
@@ -75,6 +75,9 @@ class Adapters:
 
     # Saving
 
+    def facts(self) -> dict[str, Any]:
+        return {"taken": int(self.state.taken), "weights": list(self._factors.places[A])}
+
     def export(self) -> dict[str, Tensor]:
         flat, buffers = self.state.flat, self.state.lasting.items()
         return {
@@ -102,3 +105,13 @@ class Adapters:
             buffer.copy_(values)
         self.state.taken.fill_(tensors[-1][:1].sum())
         self.show()
+
+
+def merge_saved(shards: Shards, weights: Sequence[str], rank: int, slices: Mapping[str, Tensor]) -> None:
+    """Add the adapters of a saved state to the `weights` that they belong to."""
+    sizes = adaptable(shards.model, {name: shards.shapes[name] for name in weights}, rank)
+    factors = Factors(shards, sizes, rank, 0)
+    flat = FlatBlock(factors.block, factors, [shards.layout], shards.device)
+    flat.store(flat.restore("adapters.x", flat.zeros(), slices))
+    merge(shards)
+    remove(shards.model)

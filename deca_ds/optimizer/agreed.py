@@ -67,14 +67,11 @@ class AgreedModel:
     def state_dict(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         result, means = dict(own), {}
         blocks = {name: index for index in self._apart() for name in self._visits.flats[index].block.names}
-        adapters = {} if self.held else adapters_in(self._visits.shards.model)
         for name, parameter in self._visits.shards.model.named_parameters(remove_duplicate=False):
             if name in blocks and name in result:
                 means[id(parameter)] = self._membership.agreed_whole(result[name], blocks[name])
             if name in result and id(parameter) in means:
                 result[name] = means[id(parameter)]
-            if name in result and name in adapters and adapters[name].b.any():
-                result[name] = adapters[name].added_to(result[name].reshape(-1)).view(result[name].shape)
         return result
 
     def _apart(self) -> dict[int, BlockState | None]:

@@ -55,7 +55,7 @@ def describe(visits: Visits, own: Mapping[FlatBlock, Tensor]) -> dict[str, Any]:
         "pace": [visits.schedule.steps, visits.schedule.visits],
         "blocks": plan([flat.block for flat in visits.flats]),
         "taken": int(state.taken) if state else None,
-        "adapters": int(visits.adapters.state.taken) if visits.adapters else None,
+        "adapters": visits.adapters.facts() if visits.adapters else None,
         "own_blocks": [visits.flats.index(flat) for flat in own],
     }
     return {"deca": facts, "slices": slices}
@@ -87,7 +87,7 @@ def restore(saved: Mapping[str, Any], visits: Visits) -> None:
     for flat in (visits.flats[index] for index in facts["own_blocks"]):
         visits.store(flat, flat.restore("weights", flat.zeros(), slices))
     if visits.adapters:
-        visits.adapters.restore(slices, facts["adapters"])
+        visits.adapters.restore(slices, facts["adapters"]["taken"])
     visits.go_to(facts["steps"])
     if facts["taken"] is None:
         return

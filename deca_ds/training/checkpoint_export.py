@@ -75,6 +75,7 @@ def export_checkpoint(run: Path, output: Path, step: int | None, model: str | No
             for name, values in client.weights(part).items():
                 mean[name].add_(values.float() - first[name], alpha=share / sum(shares))
         shards.write(mean)
+    clients[0].add_adapters()
     if not has_sound_weights(shards):
         raise DivergedError(f"the run had diverged by step {clients[0].step}; try an earlier --step")
     card = card_of(settings, clients[0].step, clients[0].progress["prompt"], {})

@@ -92,7 +92,10 @@ class Story:
         def step(block, exchange):
             at = block.position.visit, block.position.inner
             finished = (p.detach().view(-1) for p in model.parameters() if not p.requires_grad)
-            state = torch.cat([*block.buffers.values(), block.taken[None], *finished])
+            parts = filter(None, (block, block.adapters))
+            state = torch.cat(
+                [*(x for part in parts for x in (*part.buffers.values(), part.taken[None])), *finished]
+            )
             self.sums[optimizer.membership.view.epoch, at][site] = state.numpy().tobytes()
             self._repeats += [at] * ((life, at) in self._batches and block.g.any().item())
             self._batches.add((life, at))

@@ -23,14 +23,20 @@ GRAPHS = [
     nx.path_graph(2),
 ]
 SETTINGS = [
-    {},
+    {"adapter_rank": 2},
     {"overlap": True},
     {"preset": "wan", "gossip_every": 2, "inner_steps": 6},
     {"signal": "tracking", "overlap": True},
     {"compression": "int8", "inner_steps": 5},
 ]
 #: The default rule, with short visits and with visits in which most faults begin and end.
-EXACT = [{}, {"overlap": True}, {"inner_steps": 6, "max_grad_norm": 0.5}, {"inner_steps": 6, "overlap": True}]
+ADAPTERS = {"adapter_rank": 2}
+EXACT = [
+    ADAPTERS,
+    {"overlap": True},
+    {"inner_steps": 6, "max_grad_norm": 0.5} | ADAPTERS,
+    {"inner_steps": 6, "overlap": True},
+]
 
 
 def loss(weights):
@@ -61,7 +67,7 @@ def test_links_that_lose_messages_give_the_bits_of_one_launch(tmp_path, settings
 
 @pytest.mark.parametrize("kind", ["kill", "leave", "hang", "cut"])
 def test_the_others_go_on_without_a_site_and_it_comes_back(tmp_path, kind):
-    story = Story(tmp_path, nx.cycle_graph(4), [Fault(kind, 0, 14, 6 * DEADLINE, group=(0,))])
+    story = Story(tmp_path, nx.cycle_graph(4), [Fault(kind, 0, 14, 6 * DEADLINE, group=(0,))], **ADAPTERS)
     assert_one_trained_model(story.run())
     story.assert_sums_were_whole()
     assert all(len(taken) >= STEPS - 2 for taken in story.taken[1:])
@@ -69,18 +75,18 @@ def test_the_others_go_on_without_a_site_and_it_comes_back(tmp_path, kind):
 
 
 @pytest.mark.parametrize("piece", range(9, 15))
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_sum_in_which_a_site_dies_holds_for_all_who_stay_or_for_none(tmp_path, piece, overlap):
+@pytest.mark.parametrize("settings", EXACT[:2], ids=["adapters", "overlap"])
+def test_a_sum_in_which_a_site_dies_holds_for_all_who_stay_or_for_none(tmp_path, piece, settings):
     """On a ring of four, each site's messages of two steps: the last of them reach only some of the others."""
     fault = Fault("kill", 0, piece, 3 * DEADLINE)
-    story = Story(tmp_path, nx.cycle_graph(4), [fault], inner_steps=STEPS, blocks=[["*"]], overlap=overlap)
+    story = Story(tmp_path, nx.cycle_graph(4), [fault], inner_steps=STEPS, blocks=[["*"]], **settings)
     assert_one_trained_model(story.run())
     story.assert_sums_were_whole()
 
 
 def test_a_site_drops_out_and_comes_back_within_one_visit(tmp_path):
     fault, length = Fault("leave", 0, 9, DEADLINE), {"inner_steps": 150, "total_steps": 150, "pause": 0.02}
-    story = Story(tmp_path, nx.cycle_graph(4), [fault], blocks=[["*"]], **length)
+    story = Story(tmp_path, nx.cycle_graph(4), [fault], blocks=[["*"]], **length, **ADAPTERS)
     assert_one_trained_model(story.run())
     story.assert_sums_were_whole()
     members = [len(sites) for _, sites in sorted(story.sums.items())]
