@@ -24,12 +24,20 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "tfns": Task("TFNS", "tfns_train.csv", {"label_names": ["bearish", "bullish", "neutral"], "max_length": 64}, 200, 384),
+    "tfns": Task(
+        "TFNS",
+        "tfns_train.csv",
+        {"label_names": ["bearish", "bullish", "neutral"], "max_length": 64},
+        200,
+        384,
+    ),
     "ag_news": Task("AG News", "ag_news_train.csv", {"max_length": 64}, 128, 192),
     "alpaca": Task("Alpaca", "alpaca.json", {"max_length": 96}, 40, 128),
-    "text": Task("raw text", "tfns_train.csv", {"shape": "text", "text_columns": ["text"], "max_length": 48}, 64, 256),
+    "text": Task(
+        "raw text", "tfns_train.csv", {"shape": "text", "text_columns": ["text"], "max_length": 48}, 64, 256
+    ),
     "code": Task("Python source", None, {"max_length": 48}, 128, 2048),
-}  # fmt: skip
+}
 
 
 class Parts(NamedTuple):

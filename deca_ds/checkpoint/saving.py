@@ -35,29 +35,34 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="deca-checkpoint")
         self._writing: Future[tuple[Path, Manifest]] | None = None
         self._last: tuple[Path, Manifest] | None = None
-        self._complete: list[Path] = []
+        #: The checkpoints that are kept, each with the best one at its time, which is kept with it.
+        self._complete: list[set[Path]] = []
+        #: The name of the checkpoint that the run may go back to.
+        self.best: str | None = None
         self._leftovers = folders(home)
         #: From the start of each save until it was on disk, mostly beside training.
         self.seconds = 0.0
         self._next_time = time.monotonic() + _LEAST_PAUSE
 
-    def continue_from(self, folder: Path, names: list[str]) -> None:
+    def continue_from(self, folder: Path, names: list[str], best: str | None) -> None:
         """The run was restored from `folder`, which held the parameters `names`."""
         self._changed.update(names)
-        self._complete.append(folder)
-        self._leftovers.remove(folder)
+        self.best = best
+        self._keep(folder, best)
 
     @property
     def due(self) -> bool:
         """Whether this rank would save now, going by the clock."""
         return (self._writing is None or self._writing.done()) and time.monotonic() > self._next_time
 
-    def save(self, progress: dict[str, Any], cache: dict[str, Tensor]) -> None:
+    def save(self, progress: dict[str, Any], cache: dict[str, Tensor], *, best: bool = False) -> None:
         """Copy what has changed to host memory and return. Collective across all clients."""
         self.commit()
         started = time.monotonic()
         if self._last and self._last[1].step >= self._optimizer.steps:
             self._launch += 1  # a site that waits or catches up saves again at the same step
+        folder = self._home / folder_name(self._optimizer.steps, f"{self._launch:08x}")
+        self.best = folder.name if best else self.best
         self._optimizer.settle()
         shards, state = self._optimizer.shards, self._optimizer.state_dict(weights=False)
         parts = {
@@ -74,12 +79,12 @@ class Saver:
             shard=self._world.shard,
             layout=shards.layout,
             identity=self._identity,
-            progress=progress,
+            progress=progress | {"best": self.best},
             optimizer=state,
             parts={},
             spans={name: shards.span(name) for names in parts.values() for name in names},
         ).model_copy(deep=True)
-        self._writing = self._writer.submit(self._write, manifest, tensors, started)
+        self._writing = self._writer.submit(self._write, folder, manifest, tensors, started)
 
     def commit(self) -> None:
         """Wait until every rank of every client has written its part, and only then prune. Collective."""
@@ -88,19 +93,27 @@ class Saver:
         writing, self._writing = self._writing, None
         with self._world.together():
             self._last = writing.result()
-        self._complete.append(self._last[0])
-        for folder in self._leftovers + self._complete[:-KEPT]:
+        self._keep(self._last[0], self.best)
+        old, self._complete = self._complete[:-KEPT], self._complete[-KEPT:]
+        for folder in sorted(set(self._leftovers).union(*old).difference(*self._complete)):
             self._writer.submit(remove_checkpoint, folder)
-        self._leftovers, self._complete = [], self._complete[-KEPT:]
+        self._leftovers = []
 
     def close(self) -> None:
         self.commit()
         self._writer.shutdown()
 
+    def discard(self) -> None:
+        """After `close`, in a run that saved only so that it could go back."""
+        for folder in set[Path]().union(*self._complete):
+            remove_checkpoint(folder)
+
+    def _keep(self, folder: Path, best: str | None) -> None:
+        self._complete.append({folder, self._home / (best or folder.name)})
+
     def _write(
-        self, manifest: Manifest, tensors: dict[str, dict[str, Tensor]], started: float
+        self, folder: Path, manifest: Manifest, tensors: dict[str, dict[str, Tensor]], started: float
     ) -> tuple[Path, Manifest]:
-        folder = self._home / folder_name(manifest.step, f"{self._launch:08x}")
         with disk.writing(folder):
             # Moments and cached activations say much about the client's examples.
             self._home.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -5,11 +5,11 @@ import numpy as np
 from deca_ds.data.examples import Examples
 from deca_ds.errors import DataError
 
-HELD_OUT_SHARE, HELD_OUT_MOST = 0.05, 1000
+HELD_OUT_SHARE, HELD_OUT_MOST, VALIDATION_MOST = 0.05, 1000, 256
 
 
-def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
-    """(training, evaluation): a random 5% of the rows for evaluation, at least 1 and at most 1,000."""
+def hold_out(examples: Examples, seed: int, most: int = HELD_OUT_MOST) -> tuple[Examples, Examples]:
+    """(training, evaluation): a random 5% of the rows for evaluation, at least 1 and at `most`."""
     # By row of the file, so that the turns of one conversation stay on one side.
     lines = examples.lines
     rows = np.unique(lines)
@@ -17,9 +17,23 @@ def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
         raise DataError(
             "one example cannot serve both training and evaluation; add data, or give --eval-data"
         )
-    count = min(max(1, round(HELD_OUT_SHARE * len(rows))), HELD_OUT_MOST)
+    count = min(max(1, round(HELD_OUT_SHARE * len(rows))), most)
     held = np.isin(lines, np.random.default_rng([seed, 1]).choice(rows, count, replace=False))
     return examples.select(~held), examples.select(held)
+
+
+def set_aside(
+    examples: Examples, evaluation: Examples | None, seed: int, validates: bool
+) -> tuple[Examples, Examples, Examples]:
+    """(training, evaluation, validation) of one file. The rows that choose a model are never a given `evaluation`."""
+    if evaluation is None:
+        examples, evaluation = hold_out(examples, seed)
+        some = np.random.default_rng([seed, 4]).permutation(len(evaluation))[: VALIDATION_MOST * validates]
+        return examples, evaluation, evaluation.select(np.sort(some))
+    if not validates or len(np.unique(examples.lines)) < 2:
+        return examples, evaluation, examples.select(slice(0))
+    examples, validation = hold_out(examples, seed, VALIDATION_MOST)
+    return examples, evaluation, validation
 
 
 def split(examples: Examples, clients: int, dirichlet: float | None, seed: int) -> list[Examples]:

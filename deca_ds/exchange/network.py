@@ -100,6 +100,14 @@ class Network:
             self.transport, hops, [values for values, _ in parts], Stamp(self.epoch, block, step, SUM), dtype
         )
 
+    def pooled(self, values: Tensor, block: int, step: int) -> Tensor:
+        """The sum of a few numbers over all ranks of all clients, outside a step."""
+        values, first = self._shards.total(values.to(self.device, copy=True)), self._world.shard == 0
+        if first:
+            whole = CommonRange(dict.fromkeys(self.layouts, 0), slice(0, len(values)))
+            self.sum([(values, whole)], block, step, values.dtype)
+        return self._shards.total(values if first else torch.zeros_like(values))
+
     def differing(
         self, values: Tensor, ranges: Sequence[CommonRange], block: int, step: int
     ) -> Iterator[CommonRange]:

@@ -110,7 +110,8 @@ class DECA(torch.optim.Optimizer):
         self._visits = Visits(self.shards, self._network, lambda names: self._hooks.activate(names))
         self.membership = membership(world, self._network, self._visits)
         self._configure(config)
-        capacity = min(world.gather(block_capacity(self.shards, device, self._visits.buffers)).values())
+        capacity = block_capacity(self.shards, device, self._visits.buffers, bool(config.rank))
+        capacity = min(world.gather(capacity).values())
         self._capacity = min(world.survey("their memory", capacity))
         self._plan()
         self._hooks = ModelHooks(self, self.shards, on_load=self.reread_weights)
@@ -493,6 +494,11 @@ class DECA(torch.optim.Optimizer):
     def grad_norm(self) -> Tensor:
         """Of the client's own gradient of the active block at the last step, before clipping."""
         return self._health.grad_norm
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum of a few numbers over all ranks of all clients, by the gradients' way. Not between sites."""
+        self.settle()
+        return self._network.pooled(values, self._visits.position.block, self.steps)
 
     def metrics(self) -> dict[str, float]:
         """The last gradient norm, the norms of a recent Adam step and of the neighbours' pull, and totals of steps

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from deca_ds.adapters.factors import Factors, adaptable, factor_block
 from deca_ds.algorithm.blocks import enclosing, find_layers
 from deca_ds.data.batches import MicroBatch
 from deca_ds.planning.activations import Activations, trace
+from deca_ds.sharding.replicated import Replicated
 from deca_ds.training.config import RunConfig
 from deca_ds.training.pretrained import prepare_model
 
 
 class Anatomy:
-    def __init__(self, config: Any, run: RunConfig, on_gpu: bool) -> None:
+    def __init__(self, config: Any, run: RunConfig, rank: int, on_gpu: bool) -> None:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=run.dtype, trust_remote_code=False)
         # Checkpointing is left to arithmetic, so that one trace serves with and without it.
@@ -43,6 +45,11 @@ class Anatomy:
         for name, layer in self.layer_of.items():
             self.depth[name] = self.layers.index(layer) if layer else below
             below = self.depth[name] + bool(layer)
+        #: The weights that have adapters, and the factors of those.
+        self.adapted = adaptable(model, self.trainable, rank)
+        self.factors = factor_block(self.adapted, rank)
+        if self.adapted:
+            Factors(Replicated(model, 0, 1), self.adapted, rank, 0)
         self._on_gpu = on_gpu
         self._traces: dict[bytes, Activations] = {}
 

@@ -17,6 +17,7 @@ from deca_ds.planning.anatomy import Anatomy
 from deca_ds.planning.machine import Machine
 from deca_ds.planning.moments import (
     ACTIVATIONS,
+    ADAPTERS,
     CACHE,
     CHECKPOINT,
     GATHERED,
@@ -107,8 +108,15 @@ class Footprint:
         """Clients in this process."""
         return self.run.clients if self.run.transport == "local" else 1
 
+    @cached_property
+    def _adapters(self) -> int:
+        """Every rank has the whole factors and their gradients, and its share of the state."""
+        factors, on_device = self.anatomy.factors, not (self._on_gpu and self.ranks.offloads_state)
+        return 2 * factors.size * self.anatomy.itemsize + self._state(factors) * on_device
+
     def _resident(self, own: Counter[str]) -> Counter[str]:
         """Add what lasts for the whole run to what each client of the process holds now."""
+        own = own + Counter({ADAPTERS: self._adapters})
         parts = Counter({name: size * self._threads for name, size in own.items()})
         parts[WEIGHTS] += self._own_weights * (not self._on_gpu or not self.ranks.offloads_weights)
         return parts
@@ -122,8 +130,9 @@ class Footprint:
         )
         names, itemsize = set(block.names), anatomy.itemsize
         active = {layer for name in names if (layer := anatomy.layer_of[name])}
-        lowest = min(anatomy.depth[name] for name in names)
-        gathered = self._gathered(names)
+        # Backward goes down to the lowest adapter.
+        lowest = min(anatomy.depth[name] for name in (*names, *anatomy.adapted))
+        gathered = self._gathered({*names, *anatomy.adapted})
         lasting = Counter({GOSSIP: self._gossip(block), CACHE: self._cache(lowest)})
         if not (self._on_gpu and self.ranks.offloads_state):
             lasting[STATE] = self._state(block)
@@ -159,7 +168,8 @@ class Footprint:
                 ACTIVATIONS: int(scale * traced.working * (1 + bool(active))),
             },
             "as the gradient is reduced": {
-                GRADIENT: gradient + self.ranks.reducing(block, itemsize, self._on_gpu)
+                GRADIENT: gradient + self.ranks.reducing(block, itemsize, self._on_gpu),
+                ADAPTERS: anatomy.factors.size * itemsize,
             },
         }
         for when, parts in moments.items():
@@ -210,14 +220,16 @@ class Footprint:
         block, recent = self.blocks[index], (self.blocks[: index + 1][::-1] + self.blocks[:index:-1])[:visits]
         changed = self.anatomy.size({name for other in recent for name in other.names})
         return (
-            self._state(block)
-            - 4 * self.ranks.share(block)
+            sum(self._state(part) - 4 * self.ranks.share(part) for part in (block, self.anatomy.factors))
             + changed * self.anatomy.itemsize // self.ranks.count
         )
 
     def _gossip(self, block: Block) -> int:
         """Two posts are in flight, each with a chunk from every neighbour. Coding works on two more in fp32."""
-        share, compression = self.ranks.share(block), self.optimizer.compression
+        share, compression = (
+            self.ranks.share(block) + self.ranks.share(self.anatomy.factors),
+            self.optimizer.compression,
+        )
         packed = 0
         if self.optimizer.stagger:
             # A step's elements are copied out with their start and residual, and get a pull of their own.

@@ -6,8 +6,20 @@ from typing import NamedTuple
 
 WEIGHTS, GATHERED, STATE, GRADIENT = "weights", "gathered weights", "block state", "gradient"
 GOSSIP, ACTIVATIONS, LOGITS, CACHE = "gossip buffers", "activations", "logits", "prefix cache"
-CHECKPOINT, RUNTIME = "checkpoint copy", "runtime"
-PARTS = (WEIGHTS, GATHERED, STATE, GRADIENT, GOSSIP, ACTIVATIONS, LOGITS, CACHE, CHECKPOINT, RUNTIME)
+ADAPTERS, CHECKPOINT, RUNTIME = "adapters", "checkpoint copy", "runtime"
+PARTS = (
+    WEIGHTS,
+    GATHERED,
+    STATE,
+    GRADIENT,
+    ADAPTERS,
+    GOSSIP,
+    ACTIVATIONS,
+    LOGITS,
+    CACHE,
+    CHECKPOINT,
+    RUNTIME,
+)
 
 #: glibc gives a freed tensor of at least this many bytes back to the system. Smaller ones stay in its heap.
 LARGE = 2**25

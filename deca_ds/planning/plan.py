@@ -56,8 +56,10 @@ class Plan:
     @cached_property
     def traffic(self) -> Traffic:
         layouts = [ranks.layout for ranks in self.ranks]
-        itemsize = self.groups[0].footprint.anatomy.itemsize
-        return count_traffic(self.rule, self.blocks, self.schedule, self.topology, layouts, itemsize)
+        anatomy = self.groups[0].footprint.anatomy
+        return count_traffic(
+            self.rule, self.blocks, self.schedule, self.topology, layouts, anatomy.itemsize, anatomy.adapted
+        )
 
     @property
     def peak(self) -> int:
@@ -107,7 +109,7 @@ class Planner:
         }
         config = configs[counts[0]]
         settings = defaults.optimizer_settings(config)
-        optimizer, anatomy = DecaConfig.parse(settings), self._anatomy(config.run)
+        optimizer, anatomy = DecaConfig.parse(settings), self._anatomy(config.run, config.optimizer.rank)
 
         def ranks_of(count: int, sharding: str) -> Ranks:
             if sharding == "fsdp2":
@@ -120,12 +122,8 @@ class Planner:
         buffers = (Elastic if config.run.site else Membership).buffers(rule)
         capacity = min(self._capacity(anatomy, ranks, buffers) for ranks, _ in kinds)
         blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
-        per_step = sum(
-            n * configs[n].run.batch_size * configs[n].run.gradient_accumulation_steps for n in counts
-        )
-        steps = defaults.run_length(
-            config.run, len(blocks), optimizer.inner_steps, self._examples(config) / per_step
-        )
+        batches = [n * configs[n].run.batch_size * configs[n].run.gradient_accumulation_steps for n in counts]
+        steps = defaults.run_length(config, len(blocks), self._examples(config), batches)
         optimizer = optimizer.model_copy(update={"total_steps": steps})
         blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
         schedule = Schedule.fit(len(blocks), optimizer.inner_steps, steps)
@@ -145,20 +143,20 @@ class Planner:
             config.run, optimizer, rule, machine, self._data, blocks, schedule, steps, topology, groups
         )
 
-    def _anatomy(self, run: RunConfig) -> Anatomy:
+    def _anatomy(self, run: RunConfig, rank: int) -> Anatomy:
         if run.dtype not in self._anatomies:
-            self._anatomies[run.dtype] = Anatomy(self._model_config, run, self._machine.kind == "cuda")
+            self._anatomies[run.dtype] = Anatomy(self._model_config, run, rank, self._machine.kind == "cuda")
         return self._anatomies[run.dtype]
 
     def _capacity(self, anatomy: Anatomy, ranks: Ranks, buffers: Buffers) -> int:
         apart = ranks.offloads_state and self._machine.kind == "cuda"
         weights = 0 if apart else ranks.held(anatomy.shapes) * anatomy.itemsize
         memory = self._machine.memory(ranks.count, host=apart)
-        return capacity_beside(weights, memory, ranks.count, anatomy.itemsize, buffers)
+        return capacity_beside(weights, memory, ranks.count, anatomy.itemsize, buffers, bool(anatomy.adapted))
 
-    def _examples(self, config: TrainConfig) -> int:
+    def _examples(self, config: TrainConfig) -> list[int]:
         if isinstance(self._data, RealData):
-            return sum(map(len, self._data.training))
+            return list(map(len, self._data.training))
         if config.run.passes or config.run.dirichlet:
             raise ConfigError("'passes' and 'dirichlet' speak of data; give --data, or drop them")
-        return 0
+        return [0]

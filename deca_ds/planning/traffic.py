@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from deca_ds.adapters.factors import Sizes, factor_block
 from deca_ds.algorithm.blocks import Block
 from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.schedule import Position, Schedule
@@ -48,6 +49,7 @@ def count_traffic(
     topology: Topology,
     layouts: Sequence[Layout],
     itemsize: int,
+    adapted: Sizes,
 ) -> Traffic:
     """`itemsize` is that of the weights, and so of the gradients that are sent."""
     config, clients, chunk, steps = (
@@ -58,6 +60,8 @@ def count_traffic(
     )
     # Without their names, the blocks of like layers are the same, and are worked out once.
     shapes = [tuple(piece._replace(name="") for piece in block.pieces) for block in blocks]
+
+    factors = factor_block(adapted, config.rank).pieces if adapted else ()
 
     @cache
     def ranges(shape: tuple[Piece, ...], layout: Layout) -> list[list[CommonRange]]:
@@ -80,7 +84,10 @@ def count_traffic(
         """By client, for a sum of gradients with its tally, or for a comparison of the weights."""
         sent = np.zeros(topology.clients, object)
         for client in clients:
-            for held in ranges(shape, layouts[client]):
+            for own, of_adapters in zip(
+                *(ranges(part, layouts[client]) for part in (shape, factors)), strict=True
+            ):
+                held = own + of_adapters
                 values = [
                     (COMPARED if compares else common.place.stop - common.place.start, common)
                     for common in held
@@ -89,7 +96,10 @@ def count_traffic(
                     topology,
                     layouts,
                     client,
-                    values + [(tally_size(len(shape)), common) for common in held if not compares],
+                    values
+                    + [
+                        (tally_size(len(shape) + 2 * len(adapted)), common) for common in held if not compares
+                    ],
                 )
                 counts = (length(chunks) for hop in hops for chunks in hop.sends.values())
                 sent[client] += sum(_message(count, "none", 8 if compares else itemsize) for count in counts)

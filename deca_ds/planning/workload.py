@@ -10,7 +10,7 @@ from deca_ds.data.batches import Batches, MicroBatch, collate
 from deca_ds.data.config import DEFAULT_LENGTH
 from deca_ds.data.examples import Example, Examples
 from deca_ds.data.labels import all_labels
-from deca_ds.data.partition import hold_out, split
+from deca_ds.data.partition import set_aside, split
 from deca_ds.data.source import Source
 from deca_ds.training.config import RunConfig, TrainConfig, of_client
 from deca_ds.training.defaults import repeats_in_a_round
@@ -44,11 +44,14 @@ class RealData:
         labels = all_labels(source.labels for source in sources.values())
         model = Pretrained.open(run.model, needs_weights=False)
         whole = {file: model.encode(source, labels) for file, source in sources.items()}
-        training, evaluation = ([whole[file] for file in files or ()] for files in (run.data, run.eval_data))
-        if not evaluation:
-            training, evaluation = map(
-                list, zip(*(hold_out(part, run.seed) for part in training), strict=True)
+        parts = [
+            set_aside(
+                whole[file], whole[run.eval_data[0]] if run.eval_data else None, run.seed, config.validates
             )
+            for file in run.data
+        ]
+        training = [part[0] for part in parts]
+        evaluation = [whole[file] for file in run.eval_data or ()] or [part[1] for part in parts]
         if len(training) == 1:
             training = split(training[0], run.clients, run.dirichlet, run.seed)
         return cls(training, evaluation)

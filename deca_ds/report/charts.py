@@ -34,6 +34,9 @@ def across_runs(runs: Sequence[Run]) -> Iterator[Chart]:
 
 
 def of_run(run: Run) -> Iterator[Chart]:
+    if np.isfinite(run.columns["held_out_loss"]).any():
+        note = "Of the agreed model, on training rows that no client trains on."
+        yield chart("Held-out loss", note, partial(_held_out, run))
     yield chart(
         "Training loss", "Of each client, on its own batches.", partial(_by_client, run, "client_loss", False)
     )
@@ -72,6 +75,17 @@ def of_run(run: Run) -> Iterator[Chart]:
 
 def _curve(axes: Axes, x: Series, y: Series) -> list[object]:
     return list(axes.plot(*thinned(x, y), marker="." if len(x) < MOST_POINTS // 4 else None, markersize=4))
+
+
+def _held_out(run: Run, axes: Axes) -> None:
+    points = np.column_stack([run.columns["step"], run.columns["held_out_loss"]])
+    if run.summary and run.summary.held_out:
+        points = np.array(run.summary.held_out, float)  # with the base model's
+    steps, losses = points[np.isfinite(points[:, 1])].T
+    lines = [*_curve(axes, steps, losses), *axes.plot(steps[losses.argmin()], losses.min(), "o")]
+    legend(axes, lines, ["held-out loss", "saved" if run.summary else "best so far"])
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
 
 
 def _by_client(run: Run, column: str, logarithmic: bool, axes: Axes) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ class Row(BaseModel):
     loss: Figure
     sent_bytes: Whole
     seconds: Figure = None
+    held_out_loss: Figure = None
     client_loss: list[Figure]
     grad_norm: list[Figure]
     pull_norm: list[Figure] | None = None
@@ -52,6 +53,9 @@ class Summary(BaseModel):
     label_counts: list[dict[str, Whole]] | None = None
     blocks: list[str]
     phase_seconds: dict[str, float] = {}
+    saved_step: Whole | None = None
+    held_out: list[tuple[Whole, Figure]] = []
+    samples: list[dict[Literal["prompt", "wanted", "before", "after"], str]] = []
 
 
 class Settings(BaseModel):

@@ -45,6 +45,7 @@ def results(runs: Sequence[Run]) -> Table:
     columns = {
         "run": [run.name for run in runs],
         "steps": [f"{run.columns['step'][-1]:,.0f}" + " so far" * (run.summary is None) for run in runs],
+        "saved step": finished(lambda s: _NONE if s.saved_step in (None, s.steps) else f"{s.saved_step:,}"),
         **{title: change(score) for score, title in _SCORES.items()},
         "training time": [f"{run.clock[-1]:,.1f} s" for run in runs],
         "tokens/s": finished(lambda summary: f"{summary.tokens_per_second:,.0f}"),

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from deca_ds.data.examples import Examples
 from deca_ds.data.labels import all_labels
-from deca_ds.data.partition import hold_out, split
+from deca_ds.data.partition import set_aside, split
 from deca_ds.data.source import Source
+from deca_ds.errors import DataError
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.pretrained import Pretrained
 from deca_ds.world import World
@@ -17,6 +18,10 @@ class ClientData:
     training: Examples
     #: This rank's share of the evaluation examples.
     evaluation: Examples
+    #: Its share of those that choose the best step; none unless the run `validates`.
+    validation: Examples
+    #: Those to show answers to. Only from a file that all clients have, since reports are passed around.
+    shown: Examples
     #: The number of training examples of each client.
     sizes: list[int]
     #: The number of evaluation examples of all clients.
@@ -37,7 +42,8 @@ def load_data(config: TrainConfig, pretrained: Pretrained, world: World) -> Clie
     with world.together():
         labels = all_labels(world.survey("their labels", own_labels))
         parts = [pretrained.encode(source, labels) for source in sources]
-        training, evaluation = parts if run.eval_data else hold_out(parts[0], run.seed)
+        given = parts[1] if run.eval_data else None
+        training, evaluation, validation = set_aside(parts[0], given, run.seed, config.validates)
 
     common_training, common_evaluation = (
         len(paths) == 1 and not world.site for paths in (run.data, run.eval_data or run.data)
@@ -53,9 +59,23 @@ def load_data(config: TrainConfig, pretrained: Pretrained, world: World) -> Clie
         portions = split(training, run.clients, run.dirichlet, run.seed)
         training = portions[world.client]
         label_counts = [counts for portion in portions if (counts := portion.label_counts)] or None
-    ranks = world.transport.shards
-    before, sharers = (sum(ranks[: world.client]), sum(ranks)) if common_evaluation else (0, world.shards)
-    evaluation = evaluation.select(slice(before + world.shard, None, sharers))
+
+    def share(examples: Examples, common: bool) -> Examples:
+        ranks = world.transport.shards
+        before, sharers = (sum(ranks[: world.client]), sum(ranks)) if common else (0, world.shards)
+        return examples.select(slice(before + world.shard, None, sharers))
+
+    shown = validation.select(slice(None if common_training else 0))
+    evaluation, validation = share(evaluation, common_evaluation), share(validation, common_training)
     sizes = world.survey("their numbers of examples", len(training))
-    evaluated = sum(world.gather(len(evaluation)).values())
-    return ClientData(training, evaluation, sizes, evaluated, not common_evaluation, label_counts)
+    evaluated, validated = map(
+        sum, zip(*world.gather([len(evaluation), len(validation)]).values(), strict=True)
+    )
+    if config.validates and not validated:
+        with world.together():
+            raise DataError(
+                "one example cannot serve both training and validation; add data, or --eval-every 0"
+            )
+    return ClientData(
+        training, evaluation, validation, shown, sizes, evaluated, not common_evaluation, label_counts
+    )

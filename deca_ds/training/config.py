@@ -25,6 +25,12 @@ class RunConfig(Settings):
         min_length=1,
         description="One file, or one per client. Unset: 5% of the data, at most 1,000 rows.",
     )
+    eval_every: int | None = Field(
+        None,
+        ge=0,
+        description="Steps between scores on held-out training rows, which choose the saved model; 0 is off. "
+        "Unset: a pass or a tenth of the run, and off if its length is set, under gossip and between sites.",
+    )
     output: Path = Field(description="Folder for the model, metrics, summary and checkpoints.")
     overwrite: bool = Field(False, description="Replace the results that the output folder holds.")
     resume: bool = Field(False, description="Continue from the newest checkpoint that all clients have.")
@@ -63,7 +69,9 @@ class RunConfig(Settings):
     )
 
     passes: float | None = Field(
-        None, gt=0, description=f"Length in passes over the data. Unset: {PASSES:g}, and at least a round."
+        None,
+        gt=0,
+        description=f"Length in passes over the data. Unset: up to {PASSES:g}, or more of little data.",
     )
     rounds: Count | None = Field(None, description="Length in rounds; a round visits every block once.")
     max_steps: Count | None = Field(None, description="Length in steps, or a limit on `passes` or `rounds`.")
@@ -112,6 +120,8 @@ class RunConfig(Settings):
                 "a site is one client, with its own data and links: give one file, and drop 'clients', "
                 "'dirichlet' and 'transport'"
             )
+        if self.site and self.eval_every:
+            raise ValueError("a site that is away would miss the best step's model; drop 'eval_every'")
         for name in _PER_CLIENT:
             if (count := len(getattr(self, name) or [None])) not in (1, self.clients):
                 raise ValueError(
@@ -133,6 +143,11 @@ class RunConfig(Settings):
         if self.dtype == "float16" and (self.transport == "local" or "fsdp2" in self.sharding):
             raise ValueError("float16 needs DeepSpeed's loss scaling: use sharding 'zero', or bfloat16")
         return self
+
+    @property
+    def has_length(self) -> bool:
+        """Whether the user has set it."""
+        return bool(self.passes or self.rounds or self.max_steps)
 
     @property
     def sizes(self) -> list[int] | None:
@@ -162,6 +177,13 @@ class TrainConfig:
     notices: tuple[str, ...] = ()
     #: The file of `--config`.
     file: Path | None = None
+
+    @property
+    def validates(self) -> bool:
+        """Whether the run holds rows out to choose its best step."""
+        if self.run.eval_every is not None:
+            return self.run.eval_every > 0
+        return self.optimizer.signal == "exact" and not (self.run.has_length or self.run.site)
 
     def flat(self) -> dict[str, Any]:
         """Every setting that shapes the result, as `--config` reads them."""

@@ -1,11 +1,13 @@
 """The settings that the user left unset, fitted to the model, the hardware and the data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from deca_ds.algorithm.blocks import FEWEST_STEPS
 from deca_ds.algorithm.schedule import INNER_STEPS, Schedule, warm_up_steps
 from deca_ds.data.batches import Batches
 from deca_ds.errors import ConfigError
@@ -13,12 +15,13 @@ from deca_ds.optimizer import DECA
 from deca_ds.optimizer.rates import FITTED, tabulate_rates
 from deca_ds.rules import RULES
 from deca_ds.training import zero_config
-from deca_ds.training.config import PASSES, Dtype, RunConfig, TrainConfig
+from deca_ds.training.config import PASSES, Dtype, TrainConfig
 
 #: In narrower models bfloat16 saves little, and its round-off shows.
 _WIDE = 1024
-#: Steps that each block gets at the least, in a run whose length nobody chose.
-_SHORTEST_VISIT = 12
+#: Steps at the least, in a run whose length nobody chose.
+_SHORTEST_RUN = 60
+_EVALUATIONS = 10
 
 
 def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, shards: int) -> TrainConfig:
@@ -57,19 +60,35 @@ def optimizer_settings(config: TrainConfig) -> dict[str, Any]:
     return config.optimizer.model_dump(mode="json") | length
 
 
-def run_length(run: RunConfig, blocks: int, inner_steps: int | None, steps_per_pass: float) -> int:
-    """Under a limit of `max_steps`, only a length that the user chose can end the run sooner."""
+def run_length(config: TrainConfig, blocks: int, sizes: Sequence[int], batches: Sequence[int]) -> int:
+    """Of clients with so many examples, and so many in a step. A length that the user chose may be under a limit."""
+    run, inner_steps = config.run, config.optimizer.inner_steps
+    passes = PASSES * steps_per_pass(config, sizes, batches)
     if run.rounds:
         steps = run.rounds * blocks * (inner_steps or INNER_STEPS)
     elif run.passes:
-        steps = math.ceil(run.passes * steps_per_pass)
+        steps = math.ceil(run.passes * (sum(sizes) / sum(batches)))
     elif run.max_steps:
         steps = run.max_steps
     elif inner_steps:
-        steps = blocks * inner_steps * max(1, round(PASSES * steps_per_pass / (blocks * inner_steps)))
+        steps = blocks * inner_steps * max(1, round(passes / (blocks * inner_steps)))
     else:
-        steps = max(math.ceil(PASSES * steps_per_pass), blocks * _SHORTEST_VISIT)
+        steps = max(math.ceil(passes), blocks * FEWEST_STEPS, _SHORTEST_RUN)
     return min(steps, run.max_steps or steps)
+
+
+def steps_per_pass(config: TrainConfig, sizes: Sequence[int], batches: Sequence[int]) -> float:
+    """Where clients count by their examples, the batches of a tiny one add little: a pass is the mean example's."""
+    if config.optimizer.weighting != "examples" or not sum(sizes):
+        return sum(sizes) / sum(batches)
+    return sum(size * size / batch for size, batch in zip(sizes, batches, strict=True)) / sum(sizes)
+
+
+def eval_every(config: TrainConfig, steps: int, sizes: Sequence[int], batches: Sequence[int]) -> int:
+    """Overfitting begins with the second pass, so no pass goes unwatched."""
+    if config.run.eval_every is not None or not config.validates:
+        return config.run.eval_every or 0
+    return math.ceil(min(steps / _EVALUATIONS, max(steps_per_pass(config, sizes, batches), FEWEST_STEPS)))
 
 
 def repeats_in_a_round(schedule: Schedule, batches: Batches) -> bool:

@@ -32,9 +32,11 @@ def announce(run: RunConfig, optimizer: DECA, steps: int, sizes: list[int], held
             f"         {held_out:,} more examples are held out for evaluation, for want of --eval-data"
         )
     logger.info(f"Graph    {graph}, spectral gap {optimizer.topology.spectral_gap:.3f}")
-    logger.info(
-        f"Length   {steps:,} steps, {last.length} to a block, in {last.round + 1} round(s); lr {optimizer.config.lr:g}"
-    )
+    length = f"{'up to ' * (bool(run.eval_every) and not run.has_length)}{steps:,} steps"
+    logger.info(f"Length   {length}, {last.length} to a block, in {last.round + 1} round(s)")
+    config = optimizer.config
+    adapters = f"; {config.adapter_lr:g} for adapters of rank {config.rank}" if config.rank else ""
+    logger.info(f"Rates    {config.lr:g} for the block{adapters}")
 
 
 @contextmanager
@@ -73,8 +75,16 @@ def conclude(summary: dict[str, Any], model: Path) -> None:
         f"Cost     {decimal(summary['peak_memory_bytes'])} of memory at most, {decimal(summary['sent_bytes'])} sent"
     )
     print(f"Scores   {', '.join(scores)}, on {after['examples']:,} examples")
+    saved, stopped = summary["saved_step"], summary["steps"] < summary["planned_steps"]
+    if saved and saved != summary["steps"]:
+        print(f"Best     step {saved:,} had the lowest held-out loss{', so the run stopped early' * stopped}")
     print(f"Saved    {model}", flush=True)
-    if not after["loss"] <= before["loss"]:
+    if not saved:
+        logger.warning(
+            "No step did better than the base model on the held-out rows, so the saved model is the base model. "
+            "Try more data, or a lower --lr."
+        )
+    elif not after["loss"] <= before["loss"]:
         logger.warning(
             "The evaluation loss has not fallen. Try a lower --lr, or a shorter run if data is scarce."
         )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from deca_ds.data.batches import collate
@@ -29,21 +30,10 @@ def evaluate(model: nn.Module, examples: Examples, world: World) -> Scores:
 
     The loss is the mean over supervised tokens. The predicted label is the most probable whole answer.
     """
-    # By length, since a model that takes the plain step pads each call to its longest example.
-    examples = examples.select(np.argsort(examples.lengths, kind="stable"))
-    choices = len(examples.choices.labels) if examples.choices else 1
-    calls = sum(1 for _ in _calls(examples))
-    counts = [count for peer, count in world.gather(calls).items() if peer.client == world.client]
-    model.eval()
-    with torch.no_grad():
-        parts = [model(**collate(call), per_example=True).loss for call in _calls(examples)]
-        # Ranks that gather weights together must make the same number of calls.
-        for _ in range(max(counts) - calls):
-            filler = Example(np.zeros(2, np.int32), np.array([False, True]))
-            model(**collate([filler]), per_example=True)
-    model.train()
-
-    losses = torch.cat(parts or [torch.zeros(0)]).cpu().double().numpy().reshape(len(examples), choices)
+    choices, losses = (
+        len(examples.choices.labels) if examples.choices else 1,
+        example_losses(model, examples, world),
+    )
     truth = np.maximum(examples.classes, 0)
     mine = {
         "loss": float(losses[np.arange(len(examples)), truth].sum()),
@@ -56,6 +46,25 @@ def evaluate(model: nn.Module, examples: Examples, world: World) -> Scores:
         _scores([rank for _, rank in ranks], labels),
         [_scores([rank for _, rank in own], labels) for _, own in groupby(ranks, itemgetter(0))],
     )
+
+
+def example_losses(model: nn.Module, examples: Examples, world: World) -> NDArray[np.float64]:
+    """A row for each example, with the summed loss of its answer, or of each label. Collective across all clients."""
+    # By length, since a model that takes the plain step pads each call to its longest example.
+    order = np.argsort(examples.lengths, kind="stable")
+    examples, choices = examples.select(order), len(examples.choices.labels) if examples.choices else 1
+    calls = sum(1 for _ in _calls(examples))
+    counts = [count for peer, count in world.gather(calls).items() if peer.client == world.client]
+    model.eval()
+    with torch.no_grad():
+        parts = [model(**collate(call), per_example=True).loss for call in _calls(examples)]
+        # Ranks that gather weights together must make the same number of calls.
+        for _ in range(max(counts) - calls):
+            filler = Example(np.zeros(2, np.int32), np.array([False, True]))
+            model(**collate([filler]), per_example=True)
+    model.train()
+    losses = torch.cat(parts or [torch.zeros(0)]).cpu().double().numpy().reshape(len(examples), choices)
+    return losses[np.argsort(order)]
 
 
 def _calls(examples: Examples) -> Iterator[list[Example]]:

@@ -15,7 +15,7 @@ import torch
 
 from deca_ds.checkpoint.base_model import BaseModelFiles
 from deca_ds.checkpoint.export import export
-from deca_ds.checkpoint.resuming import fingerprint, newest_common
+from deca_ds.checkpoint.resuming import Checkpoint, fingerprint, newest_common
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
@@ -32,15 +32,17 @@ from deca_ds.training.journal import Journal, Totals
 from deca_ds.training.launch import start_time
 from deca_ds.training.loop import Progress, train_steps
 from deca_ds.training.output import Output
-from deca_ds.training.pretrained import Pretrained
+from deca_ds.training.pretrained import Pretrained, base_weights
+from deca_ds.training.samples import Samples
 from deca_ds.training.stored_settings import card_of, to_store
+from deca_ds.training.validation import History, best_of, held_out_loss
 from deca_ds.world import World
 from deca_ds.world.agreement import digest, require_same
 
 logger = logging.getLogger("deca_ds")
 
 #: Hosts may be given different commands. These settings decide how long and how all clients learn.
-_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting")
+_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting", "eval_every")
 
 #: The optimizer checks the blocks itself. A graph goes by its fingerprint, and the weighting by what it gives.
 _FREE_ON_RESUME = (saving.FREE | {"weighting"}) - {"seed"}
@@ -91,10 +93,11 @@ class Job:
 
     def _train(self, interrupts: Interrupts) -> dict[str, Any] | None:
         """Returns the summary, unless the run had finished before."""
-        run, world, output = self.run, self.world, self.output
+        world, output = self.world, self.output
         identity = self._identity()
         saver = Saver(self._checkpoints, self.engine.model, self.optimizer, identity)
         progress = self._begin(saver, identity)
+        run = self.run
         if run.resume and set(self._of_writers(output.folder.finished_steps())) == {progress.steps}:
             self._tell(f"{run.output} already holds this run, finished.")
             return None
@@ -108,33 +111,75 @@ class Job:
         if not progress.eval_before:
             progress.eval_before = self._evaluate().overall
             self._divergence.check_start(progress.eval_before["loss"])
-            if run.save_every != 0:
+            if run.eval_every:
+                progress.held_out = [(0, held_out_loss(self.engine, self.data.validation))]
+                self._divergence.check_start(math.nan if progress.held_out[0][1] is None else 0)
+                progress.answers_before = self._answers()
+            if run.save_every != 0 or run.eval_every:
                 # Holds no weights yet. It tells a kill before the first real save from a folder that is lost.
-                saver.save(asdict(progress), {})
+                saver.save(asdict(progress), {}, best=bool(run.eval_every))
 
         journal = Journal(self.optimizer, output, progress.totals, self._divergence.note_losses)
-        train_steps(run, self.engine, self.batches, progress, journal, saver, interrupts)
+        train_steps(
+            run, self.engine, self.batches, self.data.validation, progress, journal, saver, interrupts
+        )
         saver.close()
+        taken = self.optimizer.steps
+        if progress.held_out and best_of(progress.held_out)[0] != taken:
+            self._go_back(saver.best, progress.held_out)
         self.optimizer.finish()
         journal.count_last_bytes()
         scores, sound = self._evaluate(), all(world.gather(has_sound_weights(self.optimizer.shards)).values())
         self._divergence.check_end(sound, progress.eval_before["loss"], scores.overall["loss"])
-        self._save_model(base, progress.steps, scores)
+        self._save_model(base, self.optimizer.steps, scores)
         interrupts.listening = False
-        return self._summarize(progress, scores, saver.seconds)
+        summary = self._summarize(progress, taken, scores, saver.seconds)
+        if run.save_every == 0 and run.eval_every and world.shard == 0:
+            saver.discard()
+        return summary
+
+    def _go_back(self, name: str | None, held_out: History) -> None:
+        """To the best step. That would also hide a run that has diverged."""
+        before, last = (math.inf if loss is None else loss for _, loss in (held_out[0], held_out[-1]))
+        if best_of(held_out)[0] == 0:
+            sound = all(self.world.gather(has_sound_weights(self.optimizer.shards)).values())
+            self._divergence.check_end(sound, before, last)
+        shards = self.optimizer.shards
+        with self.world.together():
+            best = Checkpoint(self._checkpoints / str(name), shards)
+            untrained = [
+                name for block in self.optimizer.blocks for name in block.names if name not in best.names
+            ]
+            base = base_weights(self.run) if untrained else {}
+        for name in dict.fromkeys(untrained):
+            shards.write({name: base[name].view(-1)[slice(*shards.span(name))].to(shards.device)})
+        best.restore(self.optimizer)
+
+    def _answers(self) -> list[str]:
+        """Of the client that writes them."""
+        with self._timed("evaluation"):
+            samples, world = Samples(self.data.shown, self.tokenizer), self.world
+            wanted = self.output.client_writes and len(self.data.shown)
+            return samples.answers(self.engine.model, world.device, world.shards > 1) if wanted else []
 
     def _begin(self, saver: Saver, identity: dict[str, Any]) -> Progress:
         """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""
         run, world, optimizer = self.run, self.world, self.optimizer
-        per_step = sum(world.survey("their batches", self.batches.size))
-        blocks, inner_steps = len(optimizer.blocks), optimizer.config.inner_steps
-        steps = defaults.run_length(run, blocks, inner_steps, sum(self.data.sizes) / per_step)
+        sizes, batches = self.data.sizes, world.survey("their batches", self.batches.size)
+        steps = defaults.run_length(self.config, len(optimizer.blocks), sizes, batches)
         progress = Progress(steps, [run.passes, run.rounds, run.max_steps], self.data.training.description)
         checkpoint = newest_common(self._checkpoints, optimizer.shards, world) if run.resume else None
         with world.together():
             if checkpoint is not None:
                 checkpoint.check_identity(identity)
                 progress = _continued(checkpoint.progress, progress)
+                if bool(progress.held_out) != self.config.validates and progress.eval_before:
+                    raise CheckpointError(
+                        "a resume cannot turn 'eval_every' on or off; drop it from the command"
+                    )
+        every = defaults.eval_every(self.config, progress.steps, sizes, batches)
+        self.run = run.model_copy(update={"eval_every": every})
+        self.config = replace(self.config, run=self.run)
         if optimizer.config.total_steps != progress.steps:
             optimizer.fit(progress.steps)
         with world.together():
@@ -149,7 +194,7 @@ class Job:
                 checkpoint.restore(optimizer)
             self.engine.fast.load_cache(checkpoint.cache())
             self.engine.loss_scaling = progress.loss_scaling
-            saver.continue_from(checkpoint.folder, checkpoint.names)
+            saver.continue_from(checkpoint.folder, checkpoint.names, progress.best)
         if run.resume:
             self._tell(
                 f"Resuming from step {checkpoint.step}."
@@ -190,10 +235,17 @@ class Job:
                     self.optimizer.shards, base, self.tokenizer, card, folder.model, self.output.held_a_model
                 )
 
-    def _summarize(self, progress: Progress, scores: Scores, checkpoint_seconds: float) -> dict[str, Any]:
+    def _summarize(
+        self, progress: Progress, taken: int, scores: Scores, checkpoint_seconds: float
+    ) -> dict[str, Any]:
         world, totals = self.world, progress.totals
+        samples = Samples(self.data.shown, self.tokenizer).described(progress.answers_before, self._answers())
         summary = {
-            "steps": progress.steps,
+            "steps": taken,
+            "planned_steps": progress.steps,
+            "saved_step": self.optimizer.steps,
+            "held_out": progress.held_out,
+            "samples": samples,
             "seconds": totals.seconds,
             "phase_seconds": self._phases,
             "checkpoint_seconds": checkpoint_seconds,

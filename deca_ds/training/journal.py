@@ -7,7 +7,7 @@ metrics, and whatever must happen at the same step everywhere: a stop, or a chec
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,8 +75,8 @@ class Journal:
         if self._values:
             self.roll_call(stop=False, save=False)
 
-    def roll_call(self, stop: bool, save: bool) -> News:
-        """Write the steps since the last call. What any rank asks for, all are told. Collective."""
+    def roll_call(self, stop: bool, save: bool, figures: Mapping[str, Any] = {}) -> News:
+        """Write the steps since the last call, the newest with `figures`. All are told what any rank asks for."""
         self._optimizer.settle()
         self._counts[-1] = self._counts[-1][0], self._world.transport.sent_bytes
         mine: dict[str, Any] = {
@@ -93,7 +93,7 @@ class Journal:
         rows = [self._row(ranks, index) for index in range(steps)]
         firsts = [rank["live"] for peer, rank in ranks.items() if peer.shard == 0]
         live = {name: [client.get(name) for client in firsts] for name in firsts[0] if name not in rows[-1]}
-        rows[-1] |= live | {"seconds": round(self.totals.seconds, 3)}
+        rows[-1] |= live | dict(figures) | {"seconds": round(self.totals.seconds, 3)}
         self._output.append(rows)
         if self._note_losses:
             for row in rows:

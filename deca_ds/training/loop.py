@@ -9,6 +9,7 @@ import torch
 
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
+from deca_ds.data.examples import Examples
 from deca_ds.errors import DecaError
 from deca_ds.optimizer.membership import Need
 from deca_ds.training.config import RunConfig
@@ -16,6 +17,7 @@ from deca_ds.training.display import progress_bar
 from deca_ds.training.engines import Engine
 from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.journal import Journal, Totals
+from deca_ds.training.validation import History, best_of, has_stalled, held_out_loss
 from deca_ds.world import World
 
 
@@ -33,12 +35,17 @@ class Progress:
     examples: int = 0
     loss_scaling: dict[str, float] = field(default_factory=dict)
     totals: Totals = field(default_factory=Totals)
+    held_out: History = field(default_factory=list)
+    #: The name of the checkpoint with the lowest of those losses, which the saver fills in.
+    best: str | None = None
+    answers_before: list[str] = field(default_factory=list)
 
 
 def train_steps(
     run: RunConfig,
     engine: Engine,
     batches: Batches,
+    validation: Examples,
     progress: Progress,
     journal: Journal,
     saver: Saver,
@@ -46,9 +53,12 @@ def train_steps(
 ) -> None:
     optimizer, world, loss = engine.optimizer, engine.optimizer.world, math.nan
 
-    def save(*, stop: bool = False) -> None:
+    def stalled() -> bool:
+        return not run.has_length and has_stalled(progress.held_out)
+
+    def save(*, stop: bool = False, best: bool = False) -> None:
         progress.loss_scaling = engine.loss_scaling
-        saver.save(asdict(progress), engine.fast.cache.state_dict())
+        saver.save(asdict(progress), engine.fast.cache.state_dict(), best=best)
         if stop:
             saver.close()
             with world.together():  # so that one rank says it
@@ -69,23 +79,27 @@ def train_steps(
     optimizer.meet()
     interrupts.listening = True
     with progress_bar(optimizer.steps, progress.steps, world.is_leader) as show:
-        while (step := optimizer.steps + 1) <= progress.steps:
+        while (step := optimizer.steps + 1) <= progress.steps and not stalled():
             block = optimizer.blocks[optimizer.schedule.at(step - 1).block]
             _seed_dropout(run.seed, world, step)
             batch = batches.at(-(-progress.examples // batches.size))
             progress.examples += batches.size  # first, since a site that waits saves within the step
             journal.record(step, engine.step(batch), batch.tokens)
 
-            last = optimizer.steps == progress.steps
+            last, best, scored = optimizer.steps == progress.steps, False, {}
+            if run.eval_every and (last or step % run.eval_every == 0):
+                scored = {"held_out_loss": held_out_loss(engine, validation)}
+                progress.held_out.append((step, scored["held_out_loss"]))
+                last, best = last or stalled(), best_of(progress.held_out)[0] == step
             scheduled = bool(run.save_every and step % run.save_every == 0)
             if world.site and run.save_every != 0:
                 # The other sites will not be there to train again for a site that fails after the last step.
                 scheduled |= last or optimizer.steps != step
-            if journal.due or scheduled or last:
-                news = journal.roll_call(interrupts.requested, save=run.save_every is None and saver.due)
+            if journal.due or scheduled or last or scored:
+                news = journal.roll_call(interrupts.requested, run.save_every is None and saver.due, scored)
                 loss, stop = news.loss, news.stop and not last
-                if scheduled or stop or (news.save and not last):
-                    save(stop=stop)
+                if scheduled or stop or ((news.save or best) and not last):
+                    save(stop=stop, best=best)
             show(optimizer.steps, block.name, loss)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,9 @@ from deca_ds.data.examples import Examples
 from deca_ds.data.source import Source
 from deca_ds.errors import ConfigError, DataError
 from deca_ds.training.config import RunConfig
+
+#: Clients may be threads, and loading sets flags of the whole process.
+_one_thread = Lock()
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,12 @@ def load_model(run: RunConfig) -> PreTrainedModel:
     """Ready to train."""
     torch.manual_seed(run.seed)
     return prepare_model(load_weights(run.model, run.dtype), run)
+
+
+def base_weights(run: RunConfig) -> dict[str, torch.Tensor]:
+    """Those that `load_model` gave, on the host."""
+    with _one_thread, torch.random.fork_rng([]):
+        return {name: parameter.detach() for name, parameter in load_model(run).named_parameters()}
 
 
 def prepare_model(model: PreTrainedModel, run: RunConfig) -> PreTrainedModel:

@@ -21,7 +21,7 @@ _GROUP_OF = {
     if name not in hidden
 }
 #: Of the run's own settings, those that a resume may not change. The length, the batch and the ranks may.
-_KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed"}
+_KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed", "eval_every"}
 
 
 def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:

@@ -89,7 +89,9 @@ class RunFolder:
     def finished_steps(self) -> int | None:
         """The length of the run whose model and summary are both here."""
         whole = self.wrote(self.summary) and (self.model / model_folder.CONFIG).is_file()
-        return json.loads(self.summary.read_bytes())["steps"] if whole else None
+        summary = json.loads(self.summary.read_bytes()) if whole else {"steps": None}
+        steps: int | None = summary.get("planned_steps", summary["steps"])
+        return steps
 
     def clear(self) -> None:
         """Remove what a run wrote. May be repeated after a kill."""

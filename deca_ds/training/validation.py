@@ -1,0 +1,37 @@
+"""Watching the loss on held-out rows: which step's model is the best, and when to stop.
+
+Every rank decides from the same sum, and so alike.
+"""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from deca_ds.data.examples import Examples
+from deca_ds.training.engines import Engine
+from deca_ds.training.evaluation import example_losses
+
+#: Evaluations without a new best, after which a run of no chosen length stops.
+PATIENCE = 4
+
+#: Each step that was evaluated, with its loss; None where that was not finite.
+type History = list[tuple[int, float | None]]
+
+
+def held_out_loss(engine: Engine, examples: Examples) -> float | None:
+    """Of the agreed model, on all ranks' `examples`. Only the total leaves a client. Collective."""
+    optimizer = engine.optimizer
+    with nullcontext() if optimizer.config.signal == "exact" else optimizer.agreed():
+        losses = example_losses(engine.forward, replace(examples, choices=None), optimizer.world)
+    total, tokens = optimizer.total(torch.tensor([losses.sum(), examples.targets.sum()], dtype=torch.float64))
+    return float(total / tokens) if total.isfinite() else None
+
+
+def best_of(history: History) -> tuple[int, float]:
+    """The earliest of the lowest."""
+    return min(((step, loss) for step, loss in history if loss is not None), key=lambda entry: entry[1])
+
+
+def has_stalled(history: History) -> bool:
+    return sum(step > best_of(history)[0] for step, _ in history) >= PATIENCE
