@@ -19,13 +19,6 @@ from experiments.comparisons import Row, measure, tables
 from experiments.study import NotRun, Study
 from experiments.trial import Trial
 
-LARGER = Trial(
-    model="HuggingFaceTB/SmolLM2-135M",
-    dtype="bfloat16",
-    steps=40,
-    flags={"batch_size": 2, "layers_per_block": 6},
-)
-
 
 def run_table(study: Study, name: str, rows: Sequence[Row], seeds: int) -> str:
     results, missing = [], []
@@ -42,7 +35,7 @@ def run_table(study: Study, name: str, rows: Sequence[Row], seeds: int) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    names = list(tables(Trial(), LARGER))
+    names = list(tables(Trial()))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path)
@@ -63,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.set_num_threads(1)  # the clients are threads already
     args.output.mkdir(parents=True, exist_ok=True)
     study = Study(args.data, args.output, 60 * args.minutes)
-    chosen = tables(Trial(model=args.model, clients=args.clients, steps=args.steps), LARGER)
+    chosen = tables(Trial(model=args.model, clients=args.clients, steps=args.steps))
     try:
         text = "\n".join(run_table(study, name, chosen[name], args.seeds) for name in args.tables)
     except DecaError as error:

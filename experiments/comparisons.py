@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product, starmap
-from statistics import median
 from typing import Any, NamedTuple
 
 from deca_ds.algorithm.schedule import INNER_STEPS
@@ -22,8 +21,6 @@ class Row:
     searched: Trial | None
     #: Also score each client's own model.
     clients: bool = False
-    #: Train for this share of the CPU time that decentralized LoRA takes.
-    lora_time: float | None = None
     most_seeds: int | None = None
 
 
@@ -43,14 +40,6 @@ def measure(study: Study, row: Row, seeds: int) -> Result:
     A study that may do no more work gives the seeds that it has.
     """
     trial = _tuned(study, row.trial, row.searched)
-    if row.lora_time:
-
-        def seconds(one: Trial) -> float:
-            return median(study.cost(replace(one, seed=seed))["cpu_seconds"] for seed in range(seeds))
-
-        lora = replace(row.trial, method="lora")
-        share = row.lora_time * seconds(_tuned(study, lora, lora)) / seconds(trial)
-        trial = replace(trial, steps=max(1, int(share * trial.steps)))
     result = Result(row, trial.steps, [], [], [])
     with suppress(NotRun):
         for seed in range(min(seeds, row.most_seeds or seeds)):
@@ -69,7 +58,7 @@ def _tuned(study: Study, trial: Trial, searched: Trial | None) -> Trial:
     return replace(trial, doublings=best(study.search(searched))) if searched else trial
 
 
-def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
+def tables(base: Trial) -> dict[str, list[Row]]:
     def of(table: Trial) -> Callable[..., Row]:
         def row(method: str, title: str | None = None, rate_of: str | None = None, **changes: Any) -> Row:
             """A row with `changes` takes the rate found without them."""
@@ -82,14 +71,8 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         return row
 
     def main_methods(table: Trial) -> list[Row]:
-        default, *others = map(of(table), ("default", "paper", "central-block", "lora", "central-adamw"))
-        return [default, Row("DECA default, no search", table, None), *others]
-
-    def against_lora(table: Trial) -> list[Row]:
-        return [
-            replace(of(table)("default", f"DECA default, {name}"), lora_time=share)
-            for name, share in (("in LoRA's time", 1.0), ("in half of LoRA's time", 0.5))
-        ]
+        methods = ("default", "exact", "tracking", "paper", "central-block", "lora", "central-adamw")
+        return [Row("DECA default, no search", table, None), *map(of(table), methods)]
 
     def with_clients(rows: list[Row]) -> list[Row]:
         return [replace(row, clients=row.trial.method == "tracking") for row in rows]
@@ -106,17 +89,13 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
     signals = ("no-bma", "published", "unit-norm", "local", "gradient-units", "diffusion")
     graphs = ("erdos-renyi", "bipartite", "one-peer-exponential")
     return {
-        "ag_news": [*main_methods(base), *with_clients([row("tracking")])],
+        "ag_news": with_clients(main_methods(base)),
         "skew": [
-            *with_clients([*map(skewed, ("default", "tracking", "paper", "no-bma", "lora"))]),
-            skewed("default", "DECA, `--weighting equal`", flags={"weighting": "equal"}),
+            *with_clients([*map(skewed, ("default", "exact", "tracking", "paper", "no-bma", "lora"))]),
+            skewed("tracking", "tracking, `--weighting equal`", flags={"weighting": "equal"}),
         ],
         "tfns": main_methods(tfns),
-        "alpaca": [
-            *main_methods(alpaca),
-            of(alpaca)("default", "DECA, `betas` (0.9, 0.999)", flags=MOMENTUM),
-        ],
-        "time": against_lora(base),
+        "alpaca": main_methods(alpaca),
         "signals": [
             *(row(method, rate_of="no-bma") for method in signals),
             row("paper-no-bma", None, "paper"),
@@ -124,23 +103,16 @@ def tables(base: Trial, larger: Trial) -> dict[str, list[Row]]:
         "baselines": [
             *map(row, ("lora-0.9", "adapters", "decaf", "adamw", "fedavg", "alone", "lora-tracking"))
         ],
-        "small_gradients": [row(method, small_gradients=True) for method in ("default", "paper")],
+        "small_gradients": [row(method, small_gradients=True) for method in ("tracking", "paper")],
         "variations": [
-            row("default", "even split", dirichlet=None),
-            *(
-                row("tracking", f"tracking on the graph {graph}", flags={"topology": graph})
-                for graph in graphs
-            ),
-            *(row("default", f"R = {r}", flags={"inner_steps": r}) for r in (VISIT // 4, VISIT // 2)),
-            *(row("default", f"layers a block: {n}", flags={"layers_per_block": n}) for n in (1, 3)),
-            row("default", "`betas` (0.9, 0.999)", flags=MOMENTUM),
-            row("default", "clipping at 1", flags={"max_grad_norm": 1.0}),
-            row("default", "`--weighting equal`", flags={"weighting": "equal"}),
-            row("tracking", "tracking with int4 gossip", flags={"compression": "int4"}),
+            row("tracking", "even split", dirichlet=None),
+            *(row("tracking", f"the graph {graph}", flags={"topology": graph}) for graph in graphs),
+            *(row("tracking", f"R = {r}", flags={"inner_steps": r}) for r in (VISIT // 4, VISIT // 2)),
+            *(row("tracking", f"layers a block: {n}", flags={"layers_per_block": n}) for n in (1, 3)),
+            row("tracking", "`betas` (0.9, 0.999)", flags=MOMENTUM),
+            row("tracking", "clipping at 1", flags={"max_grad_norm": 1.0}),
+            row("tracking", "`--weighting equal`", flags={"weighting": "equal"}),
+            row("tracking", "int4 gossip", flags={"compression": "int4"}),
         ],
-        "larger_model": [
-            Row(METHODS[method].title, replace(larger, method=method), replace(base, method=method))
-            for method in ("default", "central-block", "lora")
-        ],
-        "wan": [*starmap(wan, product(("ag_news", "tfns"), ("default", "wan"))), wan("tfns", "paper")],
+        "wan": [*starmap(wan, product(("ag_news", "tfns"), ("tracking", "wan"))), wan("tfns", "paper")],
     }

@@ -27,7 +27,7 @@ class Method:
     title: str
     #: Flags of `deca-ds train`.
     flags: dict[str, Any] = field(default_factory=dict)
-    #: Where the search starts, in doublings of the learning rate that `train` would choose.
+    #: Where the search starts, in doublings of the trial's learning rate.
     start: int = 0
     #: One client has all the data, and the batches of all.
     central: bool = False
@@ -46,6 +46,7 @@ class Method:
 
 METHODS = {
     "default": Method("DECA default"),
+    "exact": Method("`--adapter-rank 0`", {"adapter_rank": 0}),
     "tracking": Method("gradient tracking", {"signal": "tracking"}, keeps_clients=True),
     "paper": Method("DECA `paper`", _PAPER, keeps_clients=True),
     "wan": Method("DECA `wan`", {"preset": "wan"}),
@@ -72,6 +73,6 @@ METHODS = {
     "adamw": Method("decentralized AdamW", _ADAMW, average_every=VISIT),
     "fedavg": Method("periodic averaging", _ADAMW | _SILENT, average_every=VISIT // 3),
     "alone": Method("each client alone", _ADAMW | _SILENT, -1, apart=True, keeps_clients=True),
-    "central-block": Method("centralized block Adam", central=True),
+    "central-block": Method("centralized block Adam", {"adapter_rank": 0}, central=True),
     "central-adamw": Method("centralized AdamW", _ADAMW, -1, central=True),
 }

@@ -96,7 +96,7 @@ class Study:
         return score(trial, self._workload(trial), weights, examples)
 
     def _config(self, trial: Trial, output: Path) -> TrainConfig:
-        return trial.config(self._workload(trial).pretrained.hidden_size, output)
+        return trial.config(self._workload(trial).scale, output)
 
     def _home(self, trial: Trial) -> Path:
         """Named after the resolved settings, so that a changed default is not answered from old results."""

@@ -13,6 +13,7 @@ from torch import nn
 
 from deca_ds.data import DataConfig, Examples, Source
 from deca_ds.data.batches import IGNORED
+from deca_ds.optimizer.rates import Scale
 from deca_ds.training.config import Dtype
 from deca_ds.training.pretrained import Pretrained, load_weights
 
@@ -67,6 +68,10 @@ class Workload:
     def model(self) -> nn.Module:
         """A fresh copy, with frozen embeddings."""
         return deepcopy(self._model, {id(p): p for p in self._model.parameters() if not p.requires_grad})
+
+    @cached_property
+    def scale(self) -> Scale:
+        return Scale.of(self._model)
 
     @cached_property
     def _model(self) -> nn.Module:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from deca_ds import DECA, fast_step, simulate
 from deca_ds.data import Batches, Examples, split
-from deca_ds.optimizer.rates import default_rate
+from deca_ds.optimizer.rates import Scale
 from deca_ds.training import defaults
 from deca_ds.training.config import Dtype, TrainConfig
 from deca_ds.training.evaluation import evaluate
@@ -37,14 +37,14 @@ class Trial:
     steps: int = 72
     dirichlet: float | None = 0.25
     seed: int = 0
-    #: Doublings of the learning rate that `train` would choose for the default preset.
+    #: Doublings of the learning rate: of the default ones beside adapters, else of 0.0025 / sqrt(hidden size).
     doublings: int = 0
     #: Further flags of `deca-ds train`.
     flags: dict[str, Any] = field(default_factory=dict)
     #: Shrink gradients until their elements have the size of the learning rate, as those of an 8B model do.
     small_gradients: bool = False
 
-    def config(self, hidden_size: int, output: Path) -> TrainConfig:
+    def config(self, scale: Scale, output: Path) -> TrainConfig:
         method, task = METHODS[self.method], TASKS[self.task]
         flags = {
             "model": self.model,
@@ -57,7 +57,6 @@ class Trial:
             "batch_size": task.batch_size,
             "max_steps": self.steps,
             "seed": self.seed,
-            "lr": default_rate(hidden_size) * 2**self.doublings,
         }
         flags |= method.flags | self.flags
         if flags.get("inner_steps") == NEVER:
@@ -65,7 +64,12 @@ class Trial:
         if method.central:
             flags |= {"clients": 1, "dirichlet": None, "weighting": "equal"}
             flags |= {"batch_size": self.clients * flags["batch_size"]}
-        return defaults.fit_settings(resolve(flags), hidden_size, native_bfloat16=False, shards=1)
+        assert scale.width
+        usual = scale.fill(resolve(flags).optimizer)
+        rates = {"lr": usual.lr, "adapter_lr": usual.adapter_lr}
+        rates = rates if usual.rank else {"lr": float(f"{0.0025 / math.sqrt(scale.width):.1e}")}
+        flags = {name: (rate or 0) * 2**self.doublings for name, rate in rates.items()} | flags
+        return defaults.fit_settings(resolve(flags), scale.width, native_bfloat16=False, shards=1)
 
 
 class Outcome(NamedTuple):

@@ -77,6 +77,6 @@ def test_every_row_of_the_other_tables_runs(data, tmp_path):
     ]
     (data / "alpaca.json").write_text(json.dumps(rows))
     command = [data, tmp_path, "--model", data / "model", "--clients", 2, "--steps", 3, "--seeds", 1]
-    main([*map(str, command), "--tables", "time", "alpaca", "small_gradients", "variations"])
+    main([*map(str, command), "--tables", "alpaca", "small_gradients", "variations"])
     text = (tmp_path / "tables.md").read_text()
-    assert text.count(".svg") == 4 and "Not run" not in text and "nan" not in text
+    assert text.count(".svg") == 3 and "Not run" not in text and "nan" not in text
