@@ -25,7 +25,9 @@ class AgreedModel:
         """`merged` is told of each weight that has got its adapter."""
         visits = self._visits
         for index, state in self._apart().items():
-            visits.store(visits.flats[index], self._membership.agreed(index, state), visits.steps)
+            visits.store(visits.flats[index], mean := self._membership.agreed(index, state), visits.steps)
+            if state and state.adapters:
+                state.adapters.flat.store(mean[state.flat.size :])
         merge(visits.shards, merged)
         self.held = True
 
@@ -45,7 +47,7 @@ class AgreedModel:
                 if visits.adapters and visits.config.closing_average:
                     visits.shards.agreed(set(own[0].block.names) - self._visited())
             if visits.state and visits.position.inner:
-                visits.store(visits.state.flat, visits.state.master)
+                visits.show(visits.state)
             for adapter in adapters_in(visits.shards.model).values():
                 adapter.merged = False
 

@@ -137,7 +137,7 @@ class Elastic(Membership):
     def agreed(self, block: int, state: BlockState | None) -> Tensor:
         if state is None:
             return self._visits.flats[block].load()
-        return state.master if self._visits.rule.lockstep else state.lasting["start"]
+        return state.masters() if self._visits.rule.lockstep else state.lasting["start"]
 
     def agreed_whole(self, own: Tensor, block: int) -> Tensor:
         return own

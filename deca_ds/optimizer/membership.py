@@ -120,9 +120,10 @@ class Membership:
     # The agreed model
 
     def agreed(self, block: int, state: BlockState | None) -> Tensor:
-        """A block in which clients may differ, with its state if it is being visited."""
-        values = state.master.clone() if state else self._visits.flats[block].load()
-        return self._mean(values, self._visits.flats[block].ranges, block, self._visits.steps, state)
+        """A block in which clients may differ. With its state if it is being visited, and then with the adapters."""
+        flat = self._visits.flats[block]
+        values, ranges = (state.masters(), state.ranges) if state else (flat.load(), flat.ranges)
+        return self._mean(values, ranges, block, self._visits.steps, state)
 
     def agreed_whole(self, own: Tensor, block: int) -> Tensor:
         """The same for a whole parameter, among each client's first rank."""
@@ -145,7 +146,9 @@ class Membership:
 
     def _closing_mean(self, state: BlockState, step: int) -> Tensor:
         """Prepared in scratch space, so that a broken link leaves the master weights whole."""
-        mean = self._mean(state.masters(), state.ranges, self._visits.position.block, step, state)
+        mean = self._mean(
+            state.masters(state.gradient), state.ranges, self._visits.position.block, step, state
+        )
         if not mean.sum().isfinite():
             raise DivergedError(
                 f"the clients' weights of {state.flat.block.name} are no longer finite; lower the learning rate"

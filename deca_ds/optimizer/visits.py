@@ -62,6 +62,7 @@ class Visits:
         if self.adapters and mean is not None:
             self.adapters.state.master.copy_(mean[state.flat.size :])
             self.adapters.show()
+            self.adapters.state.gradient = mean.new_empty(0)  # a view, which would keep the whole buffer
         self.state = None
 
     def store(self, flat: FlatBlock, values: Tensor, final_at: int | None = None) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from deca_ds.adapters.adapter import adapters_in
 from deca_ds.algorithm.blocks import find_layers
 from deca_ds.data.batches import IGNORED, MicroBatch
 from deca_ds.errors import ConfigError
@@ -86,7 +87,8 @@ def _saved_by_layer(
     """Bytes that autograd saves within each layer (under None, outside them), and each layer's input."""
     saved: dict[str | None, int] = defaultdict(int)
     entering: dict[str, Tensor] = {}
-    seen = {tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())}
+    factors = [factor for adapter in adapters_in(model).values() for factor in (adapter.a, adapter.b)]
+    seen = {tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers(), *factors)}
     current: str | None = None
 
     def enter(name: str | None, module: nn.Module, args: tuple[Any, ...], *_: Any) -> None:

@@ -72,7 +72,7 @@ def _blocks(plan: Plan) -> Iterator[str]:
 
 def _length(plan: Plan) -> Iterator[str]:
     last, reached = plan.schedule.at(plan.steps - 1), plan.schedule.reached(plan.steps)
-    yield f"{plan.steps:,} steps, {last.length} to a block, in {last.round + 1} round(s)"
+    yield f"{'up to ' * plan.run.may_stop}{plan.steps:,} steps, {last.length} to a block, in {last.round + 1} round(s)"
     if reached < len(plan.blocks):
         yield f"Too short: only {reached} of {len(plan.blocks)} blocks are trained. Add steps, or lower --inner-steps."
 

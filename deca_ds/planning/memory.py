@@ -110,9 +110,9 @@ class Footprint:
 
     @cached_property
     def _adapters(self) -> int:
-        """Every rank has the whole factors and their gradients, and its share of the state."""
+        """Every rank has the whole factors, and its share of the state."""
         factors, on_device = self.anatomy.factors, not (self._on_gpu and self.ranks.offloads_state)
-        return 2 * factors.size * self.anatomy.itemsize + self._state(factors) * on_device
+        return factors.size * self.anatomy.itemsize + self._state(factors) * on_device
 
     def _resident(self, own: Counter[str]) -> Counter[str]:
         """Add what lasts for the whole run to what each client of the process holds now."""
@@ -165,11 +165,12 @@ class Footprint:
                 GATHERED: gathered.backward_end,
                 # A tied embedding gets one gradient as the head, and another as the input.
                 GRADIENT: gradient + of_head * anatomy.tied,
+                ADAPTERS: anatomy.factors.size * itemsize,
                 ACTIVATIONS: int(scale * traced.working * (1 + bool(active))),
             },
             "as the gradient is reduced": {
                 GRADIENT: gradient + self.ranks.reducing(block, itemsize, self._on_gpu),
-                ADAPTERS: anatomy.factors.size * itemsize,
+                ADAPTERS: 2 * anatomy.factors.size * itemsize,  # their gradients, and those in one piece
             },
         }
         for when, parts in moments.items():

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -56,9 +56,17 @@ class Plan:
     @cached_property
     def traffic(self) -> Traffic:
         layouts = [ranks.layout for ranks in self.ranks]
-        anatomy = self.groups[0].footprint.anatomy
+        anatomy, every = self.groups[0].footprint.anatomy, self.run.eval_every
+        evaluations = math.ceil(self.steps / every) if every else 0
         return count_traffic(
-            self.rule, self.blocks, self.schedule, self.topology, layouts, anatomy.itemsize, anatomy.adapted
+            self.rule,
+            self.blocks,
+            self.schedule,
+            self.topology,
+            layouts,
+            anatomy.itemsize,
+            anatomy.adapted,
+            evaluations,
         )
 
     @property
@@ -123,7 +131,10 @@ class Planner:
         capacity = min(self._capacity(anatomy, ranks, buffers) for ranks, _ in kinds)
         blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
         batches = [n * configs[n].run.batch_size * configs[n].run.gradient_accumulation_steps for n in counts]
-        steps = defaults.run_length(config, len(blocks), self._examples(config), batches)
+        sizes = self._examples(config)
+        steps = defaults.run_length(config, len(blocks), sizes, batches)
+        every = defaults.eval_every(config, steps, sizes, batches) if sum(sizes) else 0
+        config = replace(config, run=config.run.model_copy(update={"eval_every": every}))
         optimizer = optimizer.model_copy(update={"total_steps": steps})
         blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
         schedule = Schedule.fit(len(blocks), optimizer.inner_steps, steps)

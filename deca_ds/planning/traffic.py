@@ -50,8 +50,9 @@ def count_traffic(
     layouts: Sequence[Layout],
     itemsize: int,
     adapted: Sizes,
+    evaluations: int = 0,
 ) -> Traffic:
-    """`itemsize` is that of the weights, and so of the gradients that are sent."""
+    """`itemsize` is that of the weights, and so of the gradients that are sent. `evaluations` are of held-out rows."""
     config, clients, chunk, steps = (
         rule.config,
         range(topology.clients),
@@ -121,6 +122,11 @@ def count_traffic(
             averaged += repeats * once(shape, config.closing_compression)
     if not config.closing_average:
         averaged = sum(once(shape, "none") for shape in shapes[: schedule.reached(steps)])
+
+    loss_and_tokens = [(2, CommonRange(dict.fromkeys(layouts, 0), slice(0, 2)))]
+    for client in clients:
+        messages = sum(len(hop.sends) for hop in hops_of(topology, layouts, client, loss_and_tokens))
+        sums[client] += evaluations * messages * _message(2, "none", 8)
 
     gossip = [sum(sent * len(topology.targets(c, turn)) for turn, sent in by_turn.items()) for c in clients]
     # An average crosses each edge of the spanning tree once in each direction.

@@ -38,8 +38,6 @@ class BlockState:
 
     def __init__(self, flat: FlatBlock, buffers: Buffers, adapters: "BlockState | None" = None) -> None:
         self.flat, self.adapters, self.ranges = flat, adapters, flat.ranges
-        if adapters:
-            adapters.gradient = adapters.gradient.new_empty(0)  # a view, which would keep the last visit's
         #: All that checkpoints hold, and that a site which catches up fetches.
         self.lasting = make_buffers(flat, buffers)
         self.master = self.lasting["x"]
@@ -74,9 +72,9 @@ class BlockState:
                 self.gradient[segment.place] = 0
         self.has_gradient = True
 
-    def masters(self) -> Tensor:
-        """A copy of the block's and the adapters' weights, in the place of the gradient."""
-        return torch.cat([state.master for state in (self, self.adapters) if state], out=self.gradient)
+    def masters(self, out: Tensor | None = None) -> Tensor:
+        """A copy of the block's and the adapters' weights, laid out as the gradient is."""
+        return torch.cat([state.master for state in (self, self.adapters) if state], out=out)
 
     def adopt_weights(self) -> None:
         """Take over weights that were loaded into the model, keeping the extra precision of the others."""

@@ -150,6 +150,11 @@ class RunConfig(Settings):
         return bool(self.passes or self.rounds or self.max_steps)
 
     @property
+    def may_stop(self) -> bool:
+        """Early, once `eval_every` has been fitted."""
+        return bool(self.eval_every) and not self.has_length
+
+    @property
     def sizes(self) -> list[int] | None:
         """The ranks of each client, if given."""
         return self.shards and [of_client(self.shards, client) for client in range(self.clients)]

@@ -32,7 +32,7 @@ def announce(run: RunConfig, optimizer: DECA, steps: int, sizes: list[int], held
             f"         {held_out:,} more examples are held out for evaluation, for want of --eval-data"
         )
     logger.info(f"Graph    {graph}, spectral gap {optimizer.topology.spectral_gap:.3f}")
-    length = f"{'up to ' * (bool(run.eval_every) and not run.has_length)}{steps:,} steps"
+    length = f"{'up to ' * run.may_stop}{steps:,} steps"
     logger.info(f"Length   {length}, {last.length} to a block, in {last.round + 1} round(s)")
     config = optimizer.config
     adapters = f"; {config.adapter_lr:g} for adapters of rank {config.rank}" if config.rank else ""

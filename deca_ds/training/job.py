@@ -42,7 +42,7 @@ from deca_ds.world.agreement import digest, require_same
 logger = logging.getLogger("deca_ds")
 
 #: Hosts may be given different commands. These settings decide how long and how all clients learn.
-_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting", "eval_every")
+_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting")
 
 #: The optimizer checks the blocks itself. A graph goes by its fingerprint, and the weighting by what it gives.
 _FREE_ON_RESUME = (saving.FREE | {"weighting"}) - {"seed"}
@@ -62,7 +62,10 @@ class Job:
         run = config.run
         remedy = "Give every host the same"
         require_same(world, "their checkpoints", run.model_dump(include={"save_every", "resume"}), remedy)
-        require_same(world, "their runs", {name: config.flat()[name] for name in _COMMON}, remedy, sites=True)
+        common = {name: config.flat()[name] for name in _COMMON} | {
+            "eval_every": run.eval_every or config.validates
+        }
+        require_same(world, "their runs", common, remedy, sites=True)
         self.data = load_data(config, pretrained, world)
         self.batches = Batches(
             self.data.training,

@@ -54,7 +54,7 @@ def train_steps(
     optimizer, world, loss = engine.optimizer, engine.optimizer.world, math.nan
 
     def stalled() -> bool:
-        return not run.has_length and has_stalled(progress.held_out)
+        return run.may_stop and has_stalled(progress.held_out)
 
     def save(*, stop: bool = False, best: bool = False) -> None:
         progress.loss_scaling = engine.loss_scaling

@@ -23,7 +23,14 @@ class Samples:
             [],
             {} if self._stop is None else {"eos_token_id": self._stop, "pad_token_id": self._stop},
         )
-        plain = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "synced_gpus": sharded}
+        plain = {
+            "do_sample": False,
+            "num_beams": 1,
+            "repetition_penalty": 1.0,
+            "temperature": 1.0,
+            "top_p": 1.0,
+            "synced_gpus": sharded,
+        }
         model.eval()
         for prompt, wanted in self._cases:
             ids = torch.tensor([prompt], device=device)

@@ -28,6 +28,7 @@ BARE = {"zero_optimization": {"stage": 0}, "train_micro_batch_size_per_gpu": 8, 
 def described(optimizer, rates):
     config = optimizer.config
     settings = {"lr": config.lr, "betas": list(config.betas), "max_grad_norm": config.max_grad_norm}
+    settings |= {"adapter_rank": config.adapter_rank, "adapter_lr": config.adapter_lr}
     return settings | {"signal": config.signal, "share": optimizer.weigh(None), "rates": rates}
 
 
@@ -99,7 +100,9 @@ def through_train(folder):
     assert outcome.code == 0, outcome.text
     (manifest,) = folder.glob(f"train/checkpoints/client-1/step-{STEPS:08d}-*/rank-0.json")
     kept = json.loads(manifest.read_text())["content"]["identity"]
-    settings = {name: kept[name] for name in ("lr", "betas", "max_grad_norm", "signal")}
+    settings = {
+        name: kept[name] for name in ("lr", "betas", "max_grad_norm", "signal", "adapter_rank", "adapter_lr")
+    }
     return settings | {
         "share": kept["client_weight"],
         "rates": [row["lr"] for row in metrics(folder / "train")],
@@ -115,7 +118,8 @@ def found(tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["DECA", "deepspeed", "object", "auto", "bare", "TRL"])
 def test_every_entry_point_has_the_defaults_of_train(found, way):
-    wanted = {"lr": 4.4e-4, "betas": [0.5, 0.999], "max_grad_norm": 0, "signal": "exact", "share": 1.5}
+    wanted = {"betas": [0.5, 0.999], "max_grad_norm": 0, "signal": "exact", "share": 1.5, "adapter_rank": 16}
+    wanted |= {name: found["train"][name] for name in ("lr", "adapter_lr")}
     assert found["train"].items() >= wanted.items() and found[way].items() >= wanted.items()
     # The first step of each of the three visits is in the warm-up, which transformers counts from 0 and we from 1.
     late = () if way in ("DECA", "deepspeed") else (0, 6, 13)

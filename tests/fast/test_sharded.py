@@ -14,18 +14,19 @@ from tests.fast.models import build, draw, flat, padded, spy
 from tests.ranks import run_ranks
 
 # A wide epsilon keeps Adam from magnifying round-off where the gradient is next to zero.
-SETTINGS = {"lr": 1e-2, "eps": 3e-2, "inner_steps": 3, "layers_per_block": 1}
+SETTINGS = {"lr": 1e-2, "eps": 3e-2, "inner_steps": 3, "layers_per_block": 1, "adapter_rank": 0}
 ZERO3 = {"stage": 3, "stage3_param_persistence_threshold": 40}
+#: The sharding, the model, whether its head is tied, activation checkpointing, and the adapters' rank.
 CASES = [
-    ("zero3", "llama", True, False),
-    ("zero3", "llama", False, True),
-    ("zero3 by layers", "gpt2", True, False),
-    ("zero3 by layers", "llama", False, True),
-    ("fsdp2", "llama", True, True),
-    ("fsdp2", "neox", False, False),
-    ("fsdp2 prefetching", "llama", False, False),
-    ("fsdp2 root only", "llama", False, False),
-    ("replicated", "llama", False, False),
+    ("zero3", "llama", True, False, 0),
+    ("zero3", "llama", False, True, 2),
+    ("zero3 by layers", "gpt2", True, False, 2),
+    ("zero3 by layers", "llama", False, True, 0),
+    ("fsdp2", "llama", True, True, 2),
+    ("fsdp2", "neox", False, False, 0),
+    ("fsdp2 prefetching", "llama", False, False, 0),
+    ("fsdp2 root only", "llama", False, False, 0),
+    ("replicated", "llama", False, False, 0),
 ]
 
 
@@ -38,7 +39,8 @@ def examples_for(world, step):
     return examples
 
 
-def train(world, fast, sharding, name, tied, checkpointing):
+def train(world, fast, sharding, name, tied, checkpointing, rank):
+    settings = SETTINGS | {"adapter_rank": rank} | ({"adapter_lr": 1e-2} if rank else {})
     # Tied cases compare the gather of large weights with torch's own.
     gathering.LARGE = 0 if fast and tied else 1 << 20
     model = runner = build(name, tied)
@@ -50,7 +52,7 @@ def train(world, fast, sharding, name, tied, checkpointing):
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": dict(ZERO3)}
         if "layers" in sharding:
             config["zero_optimization"]["leaf_module"] = {"classes": ["GPT2Block", "LlamaDecoderLayer"]}
-        config["optimizer"] = {"type": "DECA", "params": SETTINGS}
+        config["optimizer"] = {"type": "DECA", "params": settings}
         runner = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     else:
         if sharding.startswith("fsdp2"):
@@ -59,7 +61,7 @@ def train(world, fast, sharding, name, tied, checkpointing):
                 fully_shard(module)
             if "prefetching" in sharding:
                 layers[1].set_modules_to_forward_prefetch(layers[2:])
-        deca_ds.DECA(model, **SETTINGS)
+        deca_ds.DECA(model, **settings)
     optimizer, losses = status_of(model).optimizer, []
     cache = deca_ds.fast_step(model).cache if fast else None
     for step in range(3 * len(optimizer.blocks) + 9):
@@ -96,8 +98,8 @@ def test_sharded_clients_train_as_with_the_stock_forward(ranks, case):
     for rank in ranks:
         (actual, hits), expected = rank[case]
         torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
-        assert hits >= 6
-    assert ranks[0][case][0][1] != ranks[1][case][0][1]
+        assert hits == 0 if case[-1] else hits >= 6
+    assert case[-1] or ranks[0][case][0][1] != ranks[1][case][0][1]
 
 
 def test_simulated_clients_train_as_with_the_stock_forward():

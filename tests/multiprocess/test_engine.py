@@ -135,7 +135,7 @@ def test_saving_disturbs_nothing_and_resuming_in_the_middle_of_a_block_is_bit_ex
 def test_saved_weights_are_the_clients_average(case, client_folder):
     root, found = run()
     own = [found[0][case]["own"], found[2][case]["own"]]
-    assert distance(*own) > 1e-4
+    assert (distance(*own) > 1e-4) == (RESUMED[case][1] == TRACKING)
     wanted = reference.average(own)
     wanted["out.weight"] = wanted["table.weight"]
     folder = Path(root.name, str(case), client_folder)

@@ -31,7 +31,7 @@ def _run(shards):
     toys.start(2, shards)
     found = {}
     for sharding, layers in CASES:
-        client = toys.Client(Stack(), sharding, inner_steps=2, layers_per_block=layers)
+        client = toys.Client(Stack(), sharding, inner_steps=2, adapter_rank=0, layers_per_block=layers)
         between = _held(client.train(2))
         first = _held(client.train(1))
         switches = SWITCHES if (sharding, layers) == (3, 1) and shards == 2 else LAYERS

@@ -26,6 +26,7 @@ FEW_TOKENS = {"batch_size": 1, "max_length": 16}
 #: Ranks, the model's family and config, and the run's settings.
 CASES = {
     "activations": (1, "llama", LLAMA, {}),
+    "no adapters": (1, "llama", LLAMA, {"adapter_rank": 0}),
     "checkpointing": (1, "llama", LLAMA, {"activation_checkpointing": True}),
     "tied embedding": (1, "llama", LLAMA | {"tie_word_embeddings": True, "vocab_size": 20000}, FEW_TOKENS),
     "split embedding": (1, "llama", LLAMA | {"vocab_size": 20000}, FEW_TOKENS | {"max_block_size": 900000}),
@@ -70,6 +71,8 @@ def peaks_of_steps(runs):
             for unit in getattr(engine.optimizer.shards, "_units", ()):
                 whole = unit._get_fsdp_state()._fsdp_param_group.fsdp_params
                 tracker.storages |= storages([parameter.all_gather_outputs for parameter in whole])
+            if adapters := engine.optimizer._visits.adapters:
+                tracker.storages |= storages([adapters.state.lasting, adapters.state.flat.shards.parameters])
             stock(run, engine, *rest)
         peaks[run.output.name] = tracker.peak
 

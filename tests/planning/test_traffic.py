@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from deca_ds import DECA, simulate
+from deca_ds.adapters.factors import adaptable
 from deca_ds.config import ClosingCompression, Compression, GraphName
 from deca_ds.exchange import mixer, summing
 from deca_ds.planning.traffic import count_traffic
@@ -74,7 +75,7 @@ def test_bytes_are_exact_on_any_graph_and_schedule(sums, clients, steps, setting
     if sums:
         settings, coding = (
             settings | {"gossip_every": 1, "topology": settings["topology"].removeprefix("one-peer-")},
-            {},
+            {"adapter_rank": steps % 4},
         )
 
     def client(model, world):
@@ -90,7 +91,9 @@ def test_bytes_are_exact_on_any_graph_and_schedule(sums, clients, steps, setting
         model = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 7), nn.Linear(7, 3)).to(dtype)
         optimizers, sent = zip(*simulate(model, clients, client), strict=True)
         own = optimizers[0]
+        adapted = adaptable(model, own.shards.shapes, own.config.rank)
+        layouts = [own.shards.layout] * clients
         planned = count_traffic(
-            own.rule, own.blocks, own.schedule, own.topology, [own.shards.layout] * clients, dtype.itemsize
+            own.rule, own.blocks, own.schedule, own.topology, layouts, dtype.itemsize, adapted
         )
     assert (planned.total, planned.busiest_client) == (sum(sent), max(sent))

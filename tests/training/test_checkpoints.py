@@ -155,7 +155,7 @@ def test_a_resume_that_does_not_fit_is_refused_and_harms_nothing(whole, tmp_path
 
 def test_a_lengthened_run_is_bit_exact_while_the_prefix_cache_hits(inputs, tmp_path):
     run = inputs | {"transport": "local", "layers_per_block": 1, "inner_steps": 12, "lr_schedule": "constant"}
-    run |= {"save_every": 10, "max_steps": 48, "output": tmp_path / "resumed"}
+    run |= {"save_every": 10, "max_steps": 48, "output": tmp_path / "resumed", "adapter_rank": 0}
     train(1, run | {"output": tmp_path / "whole"}, run | {"max_steps": 30}, run | {"resume": True})
     assert (checkpoint(tmp_path / "resumed", 0, 30) / "rank-0.cache.safetensors").stat().st_size > 10_000
     assert distance(tmp_path / "whole", tmp_path / "resumed") == 0

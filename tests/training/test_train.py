@@ -93,7 +93,7 @@ def test_tokens_count_equally_over_ranks_and_micro_batches(inputs, tmp_path):
     """One step on all twelve rows, whose answers differ in length, against one padded batch."""
     data = write_topics(tmp_path / "all.csv", 12, seed=3)
     run = inputs | {"data": data, "clients": 1, "max_steps": 1, "blocks": '[["*"]]', "template": "{text}"}
-    run |= {"batch_size": 2, "gradient_accumulation_steps": 3}
+    run |= {"batch_size": 2, "gradient_accumulation_steps": 3, "adapter_rank": 0}
     shardings = {
         "zero": {},
         "fsdp2": {"sharding": "fsdp2"},

@@ -201,7 +201,8 @@ def test_bad_settings_are_named(make, words):
 def test_bytes_and_memory_of_a_client_stay_flat_from_4_to_64_clients(signal, buffers):
     def per_client(clients):
         def run(model, world):
-            optimizer = deca_ds.DECA(model, world=world, inner_steps=4, layers_per_block=1, signal=signal)
+            settings = {"inner_steps": 4, "layers_per_block": 1, "adapter_rank": 0}
+            optimizer = deca_ds.DECA(model, world=world, signal=signal, **settings)
             for _ in range(6):
                 model(torch.full((64,), 1.0 + world.client)).sum().backward()
                 optimizer.step()

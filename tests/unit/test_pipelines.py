@@ -136,7 +136,7 @@ def test_the_default_rate_follows_the_width_and_has_a_schedule_that_gives_way_to
                 scheduler.step()
         return found
 
-    peak, shape = 6.3e-4, [0.5, 1, *(1 - step / 18 for step in range(18))]
+    peak, shape = 6.5e-4, [0.5, 1, *(1 - step / 18 for step in range(18))]
     assert rates() == pytest.approx([peak * factor for factor in shape])
     assert rates(lr=0.1) == [0.1] * 20
     assert rates(lr=0.1, lr_schedule="linear") == pytest.approx([0.1 * factor for factor in shape])
