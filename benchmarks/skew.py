@@ -1,5 +1,5 @@
-"""Accuracy of 8 clients with skewed labels, through `deca-ds train` and through `Trainer`, beside one client that
-has all the data and batches 8 times as large. Only the run's length and the split are set.
+"""Accuracy of 8 clients with skewed labels, through `deca-ds train` and through `Trainer`, beside block Adam at one
+client that has all the data and batches 8 times as large. Only the run's length and the split are set.
 
     python -m benchmarks.skew DATA OUT
 
@@ -89,10 +89,13 @@ def accuracy(way: str, seed: int, args: argparse.Namespace) -> float:
             "--seed",
             seed,
         ]
-        common += ["--max-steps", args.steps, "--save-every", 0, "--output", out, "--overwrite"]
+        common += [] if "own length" in way else ["--max-steps", args.steps]
+        common += ["--save-every", 0, "--output", out, "--overwrite"]
         clients = {
-            "one client": ["--clients", 1, "--batch-size", CLIENTS * BATCH],
+            "one client": ["--clients", 1, "--batch-size", CLIENTS * BATCH, "--adapter-rank", 0],
             "train": ["--clients", CLIENTS, *skew],
+            "no adapters": ["--clients", CLIENTS, *skew, "--adapter-rank", 0],
+            "no adapters, own length": ["--clients", CLIENTS, *skew, "--adapter-rank", 0],
             "tracking": ["--clients", CLIENTS, *skew, "--signal", "tracking"],
         }
         run("deca_ds", "train", *common, *clients[way])
@@ -113,12 +116,10 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--dirichlet", type=float, default=0.05)
-    parser.add_argument(
-        "--steps", type=int, default=207, help="Default: two passes, as `train` would choose."
-    )
+    parser.add_argument("--steps", type=int, default=207, help="Default: two passes of the one client.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--freeze-embeddings", action="store_true")
-    ways = ["one client", "train", "Trainer", "tracking"]
+    ways = ["one client", "train", "Trainer", "no adapters", "no adapters, own length", "tracking"]
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways[:3])
     args = parser.parse_args()
     if "RANK" in os.environ:

@@ -155,7 +155,7 @@ def train_adapted(
         return torch.optim.AdamW(groups, betas=(0.5, 0.999), eps=eps, weight_decay=0)
 
     def of_adapters():
-        rates = (0 if without == "input_factors" else 1 / 8), 1
+        rates = (0 if without == "input_factors" else 1 / 4), 1
         return adam(
             {
                 "params": [factor],

@@ -19,11 +19,11 @@ from deca_ds.algorithm.tiles import tiles
 from deca_ds.config import PRESETS, DecaConfig
 
 #: The block's rate, in units of rms / sqrt(width): when it learns alone, and beside adapters.
-_ALONE, _BESIDE_ADAPTERS = 0.13, 0.03
+_ALONE, _BESIDE_ADAPTERS = 0.13, 0.02
 #: The rate of the adapters' output factors, in units of rms.
 _ADAPTERS = 0.025
 #: The rate of their input factors, as a share of that.
-INPUT_SHARE = 1 / 8
+INPUT_SHARE = 1 / 4
 _SAMPLED = 15
 #: The settings that follow from the model.
 FITTED = {"lr", "adapter_rank", "adapter_lr"}
