@@ -95,7 +95,7 @@ def accuracy(way: str, seed: int, args: argparse.Namespace) -> float:
             "one client": ["--clients", 1, "--batch-size", CLIENTS * BATCH, "--adapter-rank", 0],
             "train": ["--clients", CLIENTS, *skew],
             "no adapters": ["--clients", CLIENTS, *skew, "--adapter-rank", 0],
-            "no adapters, own length": ["--clients", CLIENTS, *skew, "--adapter-rank", 0],
+            "own length": ["--clients", CLIENTS, *skew],
             "tracking": ["--clients", CLIENTS, *skew, "--signal", "tracking"],
         }
         run("deca_ds", "train", *common, *clients[way])
@@ -119,8 +119,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=207, help="Default: two passes of the one client.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--freeze-embeddings", action="store_true")
-    ways = ["one client", "train", "Trainer", "no adapters", "no adapters, own length", "tracking"]
-    parser.add_argument("--ways", nargs="+", choices=ways, default=ways[:3])
+    ways = ["one client", "train", "Trainer", "own length", "no adapters", "tracking"]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways[:4])
     args = parser.parse_args()
     if "RANK" in os.environ:
         return trainer(args)
