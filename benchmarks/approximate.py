@@ -54,7 +54,7 @@ def run(config: TrainConfig, mode: Mode, training: Examples, held_out: Examples,
         parameter.requires_grad_(name.startswith(layers))
     fast_step(model, frozen_int8=mode.int8)
     settings = defaults.optimizer_settings(config) | {"inner_steps": mode.inner_steps}
-    optimizer = DECA(model, world=world, **settings)
+    optimizer = DECA(model, world=world, adapter_rank=0, **settings)
     steps, batches = (
         len(optimizer.blocks) * mode.inner_steps,
         Batches(training, config.run.batch_size, seed=seed),

@@ -29,7 +29,7 @@ CONFIG = {
     "bf16": {"enabled": True},
     # Without the limits, DeepSpeed prefetches and keeps up to a billion gathered elements.
     "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0},
-    "optimizer": {"type": "DECA", "params": {"inner_steps": 2}},
+    "optimizer": {"type": "DECA", "params": {"inner_steps": 2, "adapter_rank": 0}},
 }
 BLOCKS, TOKENS = 4, 64
 #: bf16 weights and gradients, fp32 master weights and two moments.

@@ -48,7 +48,9 @@ def measure(size: Size) -> dict[str, float]:
 
     start = time.perf_counter()
     deca_ds.fast_step(model, cache_bytes=0)
-    optimizer = deca_ds.DECA(model, world=local_worlds(1)[0], layers_per_block=LAYERS_PER_BLOCK)
+    optimizer = deca_ds.DECA(
+        model, world=local_worlds(1)[0], layers_per_block=LAYERS_PER_BLOCK, adapter_rank=0
+    )
     optimizer.check_weights()
     set_up = time.perf_counter() - start
     added = meters.peak_during(backward, model.device)

@@ -72,7 +72,7 @@ def await_step(output: Path, step: int, command: psutil.Popen) -> None:
 
 def disturb(mishap: str, files: list[Path], test: Path, outputs: list[Path]) -> None:
     wires, victim = Wires(), VICTIMS[mishap]
-    common = f"--model EleutherAI/pythia-14m --batch-size 16 --max-steps {STEPS}".split()
+    common = f"--model EleutherAI/pythia-14m --batch-size 16 --max-steps {STEPS} --signal tracking --lr 2.2e-4".split()
     if victim is None:  # threads give the same model as undisturbed sites, at less cost
         finish(
             [train(outputs[0], *common, "--transport=local", "--eval-data", test, "--data", *files)], outputs

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import deca_ds
 from benchmarks.speed.models import Block
 from benchmarks.speed.workloads import Batch
+from deca_ds.config import RANK
 from deca_ds.data import collate
 from deca_ds.integrations.startup import prepare_deepspeed
 from deca_ds.model_status import status_of
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
     #: For DECA: None for one client on each rank, or how one client shards the model over all ranks.
     sharding: str | None = None
     int8: bool = False
+    adapter_rank: int = 0
 
     @property
     def blockwise(self) -> bool:
@@ -39,7 +41,11 @@ PEERS = {
 }
 OURS = {"deca": Entry("deca", "fresh"), "deca-repeating": Entry("deca", "repeating")}
 SHARDED = {f"deca-{kind}": Entry("deca", "fresh", kind) for kind in ("unsharded", "zero3", "fsdp2")}
-ENTRIES = OURS | {"deca-int8": Entry("deca", "fresh", int8=True)} | PEERS | SHARDED
+VARIED = {
+    "deca-int8": Entry("deca", "fresh", int8=True),
+    "deca-adapters": Entry("deca", "fresh", adapter_rank=RANK),
+}
+ENTRIES = OURS | VARIED | PEERS | SHARDED
 
 
 class Contender:
@@ -85,6 +91,7 @@ class Deca(Contender):
         deca_ds.DECA.settle = self._timed(deca_ds.DECA.settle)  # the process serves this one trial
         self.fast = deca_ds.fast_step(model, frozen_int8=entry.int8)
         settings = {"lr": LR, "inner_steps": inner_steps, "blocks": [block.modules for block in blocks]}
+        settings["adapter_rank"] = entry.adapter_rank
         settings["max_block_size"] = sum(parameter.numel() for parameter in model.parameters())
         if entry.sharding == "zero3":
             prepare_deepspeed()

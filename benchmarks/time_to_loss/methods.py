@@ -1,9 +1,12 @@
 """Each method as a function that takes one step on a batch."""
 
+import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.nn.functional import pad
 
 import deca_ds
@@ -32,6 +35,15 @@ PEERS = {
 PLUS = 8
 
 
+def import_libraries(method: str) -> None:
+    """Start-up is in nobody's time."""
+    for name in (
+        "torch._dynamo",
+        {"adamw": "deepspeed", "badam": "badam", "deca": "deca_ds.optimizer"}.get(method, "peft"),
+    ):
+        import_module(name)
+
+
 def deca(model: Any, steps: int, settings: dict[str, Any]) -> tuple[Step, Callable[[], None]]:
     """With what ends the run."""
     deca_ds.fast_step(model)
@@ -49,6 +61,9 @@ def peer(name: str, model: Any, steps: int, settings: dict[str, Any]) -> tuple[S
     keep_freed_memory()
     schedule, end = Schedule(1, steps, 1, steps), lambda: None
     if name == "adamw":
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            os.environ.setdefault("LOCAL_RANK", "0")
         contender = contenders.zero(model, 2)
     elif name == "badam":
         blocks = layer_blocks(model.config.num_hidden_layers)

@@ -58,6 +58,7 @@ class Trials:
         batches = Batches(parts.training, trial.batch_size, seed=trial.seed)
         model = load_weights(trial.model, "float32").train()
         torch.manual_seed(trial.seed)
+        methods.import_libraries(trial.method)
         began = time.process_time()
         if steps:
             if trial.method == "deca":
