@@ -48,7 +48,7 @@ class Samples:
         ]
 
     def _text(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 def _cut(example: Example) -> tuple[list[int], list[int]]:
