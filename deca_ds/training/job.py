@@ -171,6 +171,7 @@ class Job:
         sizes, batches = self.data.sizes, world.survey("their batches", self.batches.size)
         steps = defaults.run_length(self.config, len(optimizer.blocks), sizes, batches)
         progress = Progress(steps, [run.passes, run.rounds, run.max_steps], self.data.training.description)
+        progress.first_pass = defaults.steps_per_pass(self.config, sizes, batches)
         checkpoint = newest_common(self._checkpoints, optimizer.shards, world) if run.resume else None
         with world.together():
             if checkpoint is not None:

@@ -35,6 +35,8 @@ class Progress:
     examples: int = 0
     loss_scaling: dict[str, float] = field(default_factory=dict)
     totals: Totals = field(default_factory=Totals)
+    #: In steps.
+    first_pass: float = 0.0
     held_out: History = field(default_factory=list)
     #: The name of the checkpoint with the lowest of those losses, which the saver fills in.
     best: str | None = None
@@ -54,7 +56,7 @@ def train_steps(
     optimizer, world, loss = engine.optimizer, engine.optimizer.world, math.nan
 
     def stalled() -> bool:
-        return run.may_stop and has_stalled(progress.held_out)
+        return run.may_stop and has_stalled(progress.held_out, progress.first_pass)
 
     def save(*, stop: bool = False, best: bool = False) -> None:
         progress.loss_scaling = engine.loss_scaling

@@ -33,5 +33,6 @@ def best_of(history: History) -> tuple[int, float]:
     return min(((step, loss) for step, loss in history if loss is not None), key=lambda entry: entry[1])
 
 
-def has_stalled(history: History) -> bool:
-    return sum(step > best_of(history)[0] for step, _ in history) >= PATIENCE
+def has_stalled(history: History, first_pass: float) -> bool:
+    """Within the steps of the `first_pass` nothing is overfitted: a level loss is a high rate's noise, which fades."""
+    return sum(step > max(first_pass, best_of(history)[0]) for step, _ in history) >= PATIENCE

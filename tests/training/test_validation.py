@@ -71,7 +71,7 @@ def test_a_length_that_is_set_is_run_in_full(inputs, noise, tmp_path):
     last, best = summary(tmp_path / "last"), summary(tmp_path / "best")
     assert (last["steps"], last["saved_step"], last["held_out"], sum(last["examples"])) == (90, 90, [], 120)
     assert best["saved_step"] < best["steps"] == 90
-    assert any(has_stalled(best["held_out"][:count]) for count in range(1, len(best["held_out"])))
+    assert any(has_stalled(best["held_out"][:count], 0) for count in range(1, len(best["held_out"])))
     assert not list((tmp_path / "best").glob("checkpoints/*/*"))
 
 
@@ -110,3 +110,8 @@ def test_a_site_is_refused_an_evaluation_that_it_could_miss(inputs, tmp_path):
         1, inputs | {"clients": None, "site": tmp_path / "site.json", "eval_every": 5, "output": tmp_path}
     )
     assert outcome.code and "drop 'eval_every'" in outcome.text
+
+
+def test_a_level_loss_stops_no_run_within_its_first_pass():
+    history = [(0, 9.0), (10, 1.0), *((step, 1.1) for step in range(20, 70, 10))]
+    assert has_stalled(history, first_pass=5) and not has_stalled(history, first_pass=35)
