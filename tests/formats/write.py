@@ -19,6 +19,7 @@ def write_with_release(folder):
         )
         subprocess.run(["tar", "x", "-C", release], input=source.stdout, check=True)
         environment = os.environ | {"PYTHONPATH": f"{release}{os.pathsep}{ROOT}", "OMP_NUM_THREADS": "1"}
+        environment.pop("PYTHONWARNINGS", None)  # the release makes calls that are deprecated by now
         code = "import sys; from tests.formats.write import write; write(*sys.argv[1:])"
         subprocess.run([sys.executable, "-P", "-c", code, folder, release], env=environment, check=True)
 
