@@ -39,6 +39,8 @@ def initialize(stock: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
         with _shared_errors():
             _check(engine, kwargs["config"], optimizer, kwargs.get("mpu") or kwargs.get("mesh_device"))
         engine.__class__ = DecaEngine
+        if "timers" not in kwargs["config"] and kwargs.get("config_class"):
+            kwargs["config_class"].timers_config.synchronized = False  # or every step would wait for the GPU
     if (parsed := kwargs.get("config_class")) and (csv := parsed.monitor_config.csv_monitor).enabled:
         csv.output_path, csv.job_name = str(current_world().own_path(Path(csv.output_path, csv.job_name))), ""
     stock(engine, *args, **kwargs)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from deca_ds.algorithm.pieces import Piece
@@ -35,6 +36,9 @@ class Zero3(Shards):
             parameter.ds_active_sub_modules.clear()
             parameter.partition()
         super().store(values)
+        if self.device.type == "cuda":  # DeepSpeed gathers on a stream of its own
+            written = torch.cuda.current_stream(self.device).record_event()
+            self._partitioner.get_param_coordinator().wait_for_external_allgather_dependencies([written])
 
     def gradients(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
         self._partitioner.release_backward_leftovers()
