@@ -18,6 +18,8 @@ class ModelStatus:
         self.active: frozenset[str] | None = None
         #: Set by a forward pass that reads weights only within their modules, so that gossip may overlap it.
         self.overlaps = False
+        #: The fast step's CUDA graphs, which last as long as the optimizer.
+        self.replays: Any = None
         #: Called with the names of the parameters that the optimizer has just written.
         self.listeners: list[Callable[[Collection[str]], None]] = []
 
@@ -26,7 +28,7 @@ class ModelStatus:
             listener(names)
 
     def forget_optimizer(self) -> None:
-        self.trainable = self.optimizer = self.active = None
+        self.trainable = self.optimizer = self.active = self.replays = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model belongs to no optimizer, but must not pass for one that the user froze.

@@ -8,7 +8,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Launchers and MPI are found beside the interpreter, whether or not the environment is activated.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
+)
 
 # A deprecated call is an error where this repository makes it, in any process. Libraries answer for their own.
 _OURS = r"(deca_ds|tests|benchmarks|experiments)\b"

@@ -29,19 +29,19 @@ def attend(
     window = window if window is not None and window < stream.longest else None
     if angles is not None:
         q, k = kernels.rotate(q, *angles), kernels.rotate(k, *angles)
+    if not dropout and has_flash(v):
+        return _flash(stream, q, k, v, scale, window)
     if not dropout and v.is_cpu and v.dtype in (torch.float32, torch.bfloat16):
         return cpu_attention.Attention.apply(q, k, v, stream, scale, window)
-    if not dropout and _has_flash(v):
-        return _flash(stream, q, k, v, scale, window)
     return _padded(stream, q, k, v, scale, window, dropout)
 
 
-def _has_flash(v: Tensor) -> bool:
+def has_flash(v: Tensor) -> bool:
     if v.is_meta:  # `deca-ds plan` traces the step without weights
         return v.dtype != torch.float32
     return (
         v.is_cuda
-        and v.dtype != torch.float32
+        and v.itemsize == 2
         and v.shape[-1] % 8 == 0
         and v.shape[-1] <= 128
         and torch.backends.cuda.is_flash_attention_available()
@@ -51,13 +51,14 @@ def _has_flash(v: Tensor) -> bool:
 
 def _flash(stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
     # The operator behind torch.nn.attention.varlen, whose wrapper takes no grouped heads in torch 2.11.
-    bounds, longest = stream.bounds.int(), stream.longest
-    q, k, v = (x.index_select(0, stream.tokens) for x in (q, k, v))
+    bounds, longest = stream.bounds, stream.longest
+    if stream.shared:
+        q, k, v = (x.index_select(0, stream.tokens) for x in (q, k, v))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     output: Tensor = torch.ops.aten._flash_attention_forward(
         q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **reach
     )[0]
-    return output.index_select(0, stream.firsts)
+    return output.index_select(0, stream.firsts) if stream.shared else output
 
 
 def _padded(

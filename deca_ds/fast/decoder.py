@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from deca_ds.fast.cache import Entry, PrefixCache
 from deca_ds.fast.families import Family
 from deca_ds.fast.head import token_losses
 from deca_ds.fast.layers import Context, leaf
+from deca_ds.fast.replays import Replays
 from deca_ds.fast.stream import Stream, upload
 
 
@@ -23,10 +24,16 @@ class Pass:
     """Stage 0 is the embedding, stage i the i-th layer, and the last stage the final norm and the head."""
 
     def __init__(
-        self, model: Any, family: Family, examples: Sequence[Example], device: torch.device, share: bool
+        self,
+        model: Any,
+        family: Family,
+        examples: Sequence[Example],
+        device: torch.device,
+        share: bool,
+        replays: Replays | None,
     ) -> None:
         self.model, self.family, self.examples = model, family, examples
-        self.device, self.share = device, share
+        self.device, self.share, self.replays = device, share, replays
         self.stack = list(getattr(model.base_model, family.stack))
 
     def losses(
@@ -84,10 +91,17 @@ class Pass:
             hidden, stages = self._embed(stream), stages[1:]
         assert hidden is not None
         context = Context(stream, self._angles(stream, hidden))
-        for stage in stages:
-            if stage == len(self.stack):
-                context = context._replace(wanted=wanted)
-            hidden = self.stack[stage - 1](hidden, via=partial(self._layer, context=context))
+        last, frozen = context._replace(wanted=wanted), self.replays.frozen if self.replays else []
+        recording = self.replays.fitting(hidden, context) if self.replays else None
+        for replayed, group in groupby(stages, lambda stage: recording and frozen[stage - 1]):
+            run = list(group)
+            if recording and replayed:
+                hidden = recording.run(range(run[0] - 1, run[-1]), hidden, context)
+                hidden = last.keep(hidden) if run[-1] == len(self.stack) else hidden
+                continue
+            for stage in run:
+                own = last if stage == len(self.stack) else context
+                hidden = self.stack[stage - 1](hidden, via=partial(self._layer, context=own))
         return hidden
 
     def _layer(self, layer: Any, hidden: Tensor, context: Context) -> Tensor:

@@ -1,4 +1,4 @@
-"""Row-wise functions. A GPU compiles them; on a CPU these would cost more in start-up than they gain."""
+"""Row-wise functions. A GPU compiles them for large tensors; elsewhere that would cost more than it gains."""
 
 import logging
 from collections.abc import Callable
@@ -12,19 +12,20 @@ from torch import Tensor
 
 logger = logging.getLogger("deca_ds")
 
-
+#: Elements from which fusing repays the seconds of compiling, and the slower call.
+_LARGE = 2**24
 #: Simulated clients are threads, and tracing sets flags of the whole process.
 _one_thread = Lock()
 
 
-def compiled[Function: Callable[..., Any]](plain: Function, *, on_cpu: bool = True) -> Function:
+def compiled[Function: Callable[..., Any]](plain: Function, *, always: bool = True) -> Function:
     """Compiles at the first call, for any number of rows."""
     chosen: Callable[..., Any] | None = None
 
     @wraps(plain)
     def function(first: Tensor, *rest: Any) -> Any:
         nonlocal chosen
-        if not (first.is_cuda or (on_cpu and first.is_cpu)):
+        if first.is_meta or not (always or (first.is_cuda and first.numel() >= _LARGE)):
             return plain(first, *rest)
         from torch._dynamo.exc import TorchDynamoException
 
@@ -41,7 +42,7 @@ def compiled[Function: Callable[..., Any]](plain: Function, *, on_cpu: bool = Tr
 
 
 def compiled_on_gpu[Function: Callable[..., Any]](plain: Function) -> Function:
-    return compiled(plain, on_cpu=False)
+    return compiled(plain, always=False)
 
 
 @compiled_on_gpu

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -40,6 +41,8 @@ def _linear(module: Any, x: Tensor) -> Tensor:
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    if x.is_cuda and x.dtype == module.weight.dtype:  # what F.rms_norm calls, less autocast's turn to fp32
+        return torch._fused_rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)[0]
     return ops.RMSNorm.apply(x, module.weight, 0.0, module.variance_epsilon)
 
 

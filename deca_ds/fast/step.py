@@ -23,6 +23,7 @@ from deca_ds.fast.decoder import Pass
 from deca_ds.fast.families import containers, family_of, foreign_hook, obstacle
 from deca_ds.fast.layers import lean_form
 from deca_ds.fast.plain import PACKING_HINTS, plain_step
+from deca_ds.fast.replays import REPLAYING, Replays
 from deca_ds.fast.stages import Stages
 from deca_ds.fast.stream import upload
 from deca_ds.fast.vocabulary import check_token_ids
@@ -155,7 +156,8 @@ class FastStep:
             keep_freed_memory()
         if self._int8:
             int8.require_support(device)
-        losses = Pass(model, self._family, examples, device, share=deterministic).losses(
+        replays = self._replays(device) if deterministic and status_of(model).optimizer else None
+        losses = Pass(model, self._family, examples, device, deterministic, replays).losses(
             start, frozen, entries, self.cache if caching else None
         )
         counts = [int((example.targets != IGNORED).sum()) for example in trimmed]
@@ -170,6 +172,14 @@ class FastStep:
                 items.to(device, non_blocking=True) if isinstance(items, Tensor) else items
             )
         return (loss,) if inputs.get("return_dict") is False else CausalLMOutputWithPast(loss=loss)
+
+    def _replays(self, device: torch.device) -> Replays | None:
+        if device.type not in REPLAYING or self._int8 or not torch.is_grad_enabled():
+            return None
+        assert self._family is not None
+        status = status_of(self.model)
+        status.replays = replays = status.replays or Replays(self.model, self._family)
+        return replays if replays.survey() else None
 
     def _understands(self, batch: Batch, inputs: dict[str, Any]) -> bool:
         given = (name for name, value in inputs.items() if value is not None and value is not False)
@@ -216,6 +226,7 @@ class FastStep:
         self._overridden = []
         if modules != before:
             self.cache.invalidate()
+            status_of(model).replays = None
         if self.reason or self._family is None:
             logger.warning("Taking the plain step, not the fast one: %s.", self.reason)
             return

@@ -14,6 +14,8 @@ from deca_ds.fast.batch import Example, Indices
 _SIMILAR = 0.75
 #: Below this length a further call costs more than the padding that it saves.
 _SHORT = 24
+#: On a GPU, a shorter prefix saves less than it costs to give attention each example's own rows.
+_WORTH_SHARING = 8
 
 
 def upload(values: Indices, device: torch.device) -> Tensor:
@@ -48,9 +50,13 @@ class Stream:
             tokens, shared = examples[index].tokens, np.empty(0, np.int64)
             if share and before is not None:
                 shared = self.rows[before][: _common_length(tokens, examples[before].tokens)]
+                shared = shared[:0] if device.type == "cuda" and len(shared) < _WORTH_SHARING else shared
             fresh.append(tokens[len(shared) :])
             self.rows[index] = np.concatenate([shared, self.size + np.arange(len(fresh[-1]))])
             self.size, before = self.size + len(fresh[-1]), index
+        #: The tokens of all examples, and whether they have fewer rows than that.
+        self.length = sum(map(len, self.rows))
+        self.shared = self.size < self.length
         self.ids, self.positions = upload(np.concatenate(fresh).T, device)
 
     def collect(self, states: Sequence[Tensor]) -> Tensor:
@@ -73,8 +79,9 @@ class Stream:
 
     @cached_property
     def bounds(self) -> Tensor:
-        """Where each example's tokens begin, and where the last one's end."""
-        return upload(np.cumsum([0, *map(len, self.rows)]), self.device)
+        """Where each example begins, and where the last one ends: in `tokens` if rows are shared, else in the rows."""
+        ordered = self.rows if self.shared else sorted(self.rows, key=lambda rows: rows[0])
+        return upload(np.cumsum([0, *map(len, ordered)]), self.device).int()
 
     def grouped(self, parts: int) -> Grouped:
         if parts not in self._grouped:

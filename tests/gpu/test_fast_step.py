@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from deca_ds import fast_step
-from deca_ds.model_status import status_of
+from deca_ds import DECA, fast_step
+from deca_ds.fast import kernels
 from tests.fast.models import blocks, build, draw, flat, outcome, stock_loss, train_only
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -28,18 +28,30 @@ def test_gradients_are_as_close_to_fp64_as_the_stock_forward_s(name, dtype):
     assert error(outcome(model, model(**flat(EXAMPLES)).loss)) < allowed
 
 
-def test_a_pass_never_makes_the_host_wait():
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_step_within_a_block_never_makes_the_host_wait(rank):
     model = build().to("cuda", torch.bfloat16)
     cache = fast_step(model).cache
-    train_only(model, blocks(model)[2])
-    status_of(model).active = frozenset(blocks(model)[2])
-    model(**flat(EXAMPLES)).loss.backward()  # compiles
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        model(**flat([*EXAMPLES, *draw((50,), seed=1)])).loss.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert cache.hits == len(EXAMPLES)
+    optimizer = DECA(model, adapter_rank=rank, inner_steps=4, layers_per_block=1)
+    for step in range(11):
+        torch.cuda.set_sync_debug_mode("error" if step > 8 else "default")
+        try:
+            model(**flat([*EXAMPLES, *draw((50,), seed=step)])).loss.backward()
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert bool(cache.hits) == (rank == 0)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+def test_compiled_kernels_agree_and_compile_once_for_all_lengths(name, monkeypatch):
+    monkeypatch.setattr(kernels, "_LARGE", 0)
+    model = build(name).cuda()
+    fast_step(model)
+    for seed, lengths in enumerate([(90, 3, 140, 17), (33, 70), (201,)]):
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            found = outcome(model, model(**flat(examples := draw(lengths, seed))).loss)
+        torch.testing.assert_close(found, outcome(model, stock_loss(model, examples)), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -5,7 +5,7 @@ import torch
 
 import deca_ds
 from deca_ds.algorithm.rounding import round_randomly
-from tests import reference, toys
+from tests import toys
 from tests.ranks import run_ranks
 from tests.reference import distance
 
@@ -41,15 +41,14 @@ def test_a_gpu_rounds_to_the_same_bits_as_a_cpu(dtype):
 
 def _sharded(sharding):
     world = toys.start(2)
-    graph = {"matrix": reference.one_way(2)}
-    return (
-        toys.Client(toys.toy().to(world.device), sharding, topology=graph, overlap=True).train(14).weights()
-    )
+    return toys.Client(toys.toy().to(world.device), sharding, overlap=True).train(14).weights()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
+@pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("sharding", [2, 3, "fsdp2"])
-def test_sharded_clients_follow_the_reference_over_nccl(sharding):
-    expected = toys.expected(toys.toy(), 2, 14, graph=reference.one_way)
-    for rank, found in enumerate(run_ranks(4, _sharded, sharding)):
-        assert distance(found, expected[rank // 2]) < 1e-4
+def test_clients_in_processes_follow_the_reference(sharding, shards):
+    if shards > torch.cuda.device_count():
+        pytest.skip("a client needs a GPU for each rank")
+    expected = toys.expected(toys.toy(), 2, 14)
+    for rank, found in enumerate(run_ranks(2 * shards, _sharded, sharding)):
+        assert distance(found, expected[rank // shards]) < 1e-4
