@@ -2,11 +2,13 @@
 
     python -m benchmarks.time_to_loss DATA runs/time-to-loss
 
-DATA holds tfns_train.csv, ag_news_train.csv and alpaca.json. Finished trials are not repeated. Each takes one core, so
-commands for different tasks may run side by side.
+DATA holds tfns_train.csv, ag_news_train.csv and alpaca.json. Finished trials are not repeated. Each takes one core, or
+the GPU if there is one. With --jobs, peers are tuned side by side; on a GPU, the chosen trials are then timed alone.
 """
 
 import argparse
+import multiprocessing
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,8 +16,9 @@ from statistics import geometric_mean
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks.speed.models import PRETRAINED
 from benchmarks.time_to_loss.methods import PEERS
-from benchmarks.time_to_loss.search import Match, match
+from benchmarks.time_to_loss.search import Match, budget_of, match, tune
 from benchmarks.time_to_loss.tasks import TASKS
 from benchmarks.time_to_loss.trial import Trial, Trials
 
@@ -44,8 +47,9 @@ def plot(matches: list[Match], trials: Trials, path: Path) -> None:
     tasks = list(dict.fromkeys(one.trial.task for one in matches))
     figure, lines = Figure((2.9 * len(tasks), 3.1), layout="constrained"), {}
     for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
+        plain = matches[0].trial._replace(method="deca", task=task, batch_size=8, settings={})
         ours = [
-            r for t, r in trials.known() if t == Trial("deca", task, t.examples) and t.examples and r.test
+            r for t, r in trials.known() if t == plain._replace(examples=t.examples) and r.seconds and r.test
         ]
         (lines["DECA"],) = axes.plot(*zip(*sorted((r.seconds, r.test) for r in ours), strict=True), "k.-")
         for trial, peer, *_ in (one for one in matches if one.trial.task == task):
@@ -68,14 +72,22 @@ def main() -> None:
     parser.add_argument(
         "--budgets", type=int, nargs="+", default=[1, 4], help="Multiples of each task's short one."
     )
+    parser.add_argument("--model", default=PRETRAINED)
+    parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     torch.set_num_threads(1)
     args.output.mkdir(parents=True, exist_ok=True)
-    trials = Trials(args.data, args.output / "trials.jsonl")
-    matches = [
-        match(trials, Trial(peer, task, times * TASKS[task].budget), TASKS[task].budget)
+    starts = [
+        Trial(peer, task, times * budget_of(task), model=args.model)
         for peer, task, times in product(args.peers, args.tasks, args.budgets)
     ]
+    file = args.output / "trials.jsonl"
+    if args.jobs > 1:
+        with multiprocessing.get_context("spawn").Pool(args.jobs, torch.set_num_threads, (1,)) as pool:
+            longest_first = sorted(starts, key=lambda start: -start.examples)
+            pool.map(partial(tune, Trials(args.data, file, crowded=True)), longest_first, chunksize=1)
+    trials = Trials(args.data, file)
+    matches = [match(trials, start, budget_of(start.task)) for start in starts]
     print(table(matches))
     plot(matches, trials, args.output / "time_to_loss.png")
 

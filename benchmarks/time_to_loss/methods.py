@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.nn.functional import pad
+from transformers import AttentionInterface
 
 import deca_ds
 from benchmarks.speed import contenders
 from benchmarks.speed.models import layer_blocks
+from benchmarks.time_to_loss.tasks import GPU
 from deca_ds.algorithm.schedule import Schedule, rate_factor
 from deca_ds.data.batches import IGNORED, MicroBatch
 from deca_ds.fast.allocator import keep_freed_memory
@@ -59,10 +61,13 @@ def deca(model: Any, steps: int, settings: dict[str, Any]) -> tuple[Step, Callab
 def peer(name: str, model: Any, steps: int, settings: dict[str, Any]) -> tuple[Step, Callable[[], None]]:
     """Stock code on flattened batches, with fused AdamW and with logits only where there is a label."""
     keep_freed_memory()
+    if GPU:
+        AttentionInterface.register("flattened", _flash)
+        model.set_attn_implementation("flattened")
     schedule, end = Schedule(1, steps, 1, steps), lambda: None
     if name == "adamw":
         if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group("nccl" if GPU else "gloo", store=dist.HashStore(), rank=0, world_size=1)
             os.environ.setdefault("LOCAL_RANK", "0")
         contender = contenders.zero(model, 2)
     elif name == "badam":
@@ -71,7 +76,7 @@ def peer(name: str, model: Any, steps: int, settings: dict[str, Any]) -> tuple[S
         contender = contenders.badam(model, blocks, schedule.steps)
     else:
         contender = contenders.lora(model, True, settings.get("rank", 16), PLUS if name == "lora+" else None)
-        end = contender.model.merge_and_unload
+        end = lambda: contender.model.float().merge_and_unload()  # noqa: E731
     optimizer = contender.optimizer or contender.model.optimizer
 
     def step(number: int, batch: MicroBatch) -> None:
@@ -82,8 +87,24 @@ def peer(name: str, model: Any, steps: int, settings: dict[str, Any]) -> tuple[S
         targets = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
         (kept,) = torch.nonzero(targets[0] != IGNORED, as_tuple=True)
         only = {"logits_to_keep": kept, "shift_labels": targets[:, kept], "use_cache": False}
-        loss = contender.model(**batch, **only).loss
+        if GPU:
+            positions = batch["position_ids"][0]
+            bounds = pad(torch.nonzero(positions == 0)[:, 0], (0, 1), value=len(positions))
+            only |= {"cu_seq_lens_q": bounds.int(), "max_length_q": int(positions.max()) + 1}
+        inputs = {
+            key: x.to(model.device, non_blocking=True) if torch.is_tensor(x) else x
+            for key, x in (batch | only).items()
+        }
+        loss = contender.model(**inputs).loss
         contender.model.backward(loss) if contender.engine else loss.backward()
         contender.update()
 
     return step, end
+
+
+def _flash(_: Any, q: Any, k: Any, v: Any, mask: None, *, scaling: float, **given: Any) -> tuple[Any, None]:
+    """What transformers does with the flash-attn package, by torch's own copy of that kernel."""
+    bounds, longest = given["cu_seq_lens_q"], given["max_length_q"]
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    attend = torch.ops.aten._flash_attention_forward
+    return attend(q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scaling)[0][None], None

@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.time_to_loss.methods import PEERS
+from benchmarks.time_to_loss.tasks import GPU, TASKS
 from benchmarks.time_to_loss.trial import Result, Trial, Trials
 
 RATES = 4
 #: A peer's first batch, and the others that it tries at its best rate.
-BATCH, OTHER_BATCHES = 4, (2, 8)
+BATCH, OTHER_BATCHES = (32, (8, 128)) if GPU else (4, (2, 8))
+#: A peer's short budget on a GPU, where a step of any of those batches takes about as long.
+STEPS = 32
 #: DECA's runs are between these multiples of the task's short budget.
 SHORTEST, LONGEST = 1 / 8, 8
 
@@ -24,13 +27,20 @@ class Match(NamedTuple):
     bound: str
 
 
+def budget_of(task: str) -> int:
+    """The examples of a peer's short budget, in its first batch."""
+    return STEPS * BATCH if GPU else TASKS[task].budget
+
+
 def tune(trials: Trials, start: Trial) -> list[tuple[Trial, Result]]:
     """Rates double and halve until there are four, with the best inside. Other batches then get that rate."""
     found: dict[tuple[int, int], tuple[Trial, Result]] = {}
 
     def run(batch_size: int, doublings: int) -> None:
         trial = start._replace(
-            batch_size=batch_size, settings={"lr": PEERS[start.method].rate * 2**doublings}
+            examples=start.examples * batch_size // BATCH if GPU else start.examples,
+            batch_size=batch_size,
+            settings=start.settings | {"lr": PEERS[start.method].rate * 2**doublings},
         )
         found[batch_size, doublings] = (
             trial,
@@ -54,32 +64,33 @@ def tune(trials: Trials, start: Trial) -> list[tuple[Trial, Result]]:
 
 def match(trials: Trials, start: Trial, budget: int) -> Match:
     """The peer's trial is the one that leaves DECA the least lead on the validation rows."""
-    ours = start._replace(method="deca", examples=budget)
+    ours = start._replace(method="deca", examples=budget, settings={})
     tried = sorted(tune(trials, start), key=lambda entry: np.nan_to_num(entry[1].validation, nan=math.inf))
     # One that is slower than a better one cannot be it.
     front = [
-        entry
-        for at, entry in enumerate(tried)
-        if all(entry[1].seconds < better.seconds for _, better in tried[:at])
+        (trial, result)
+        for at, (trial, result) in enumerate(tried[:1] if GPU else tried)
+        if all(result.seconds < better.seconds for _, better in tried[:at])
     ]
     trial, _ = min(
         front,
-        key=lambda entry: entry[1].seconds / time_to(trials, ours, "validation", entry[1].validation)[0],
+        key=lambda entry: (
+            trials.seconds(entry[0]) / time_to(trials, ours, "validation", entry[1].validation)[0]
+        ),
     )
-    peer = trials.run(trial)
+    peer = trials.run(trial)._replace(seconds=trials.seconds(trial))
     assert peer.test is not None
     return Match(trial, peer, *time_to(trials, ours, "test", peer.test))
 
 
 def time_to(trials: Trials, ours: Trial, part: str, target: float) -> tuple[float, str]:
     """Whole runs double or halve in length until two enclose the loss, which is taken as linear in the log of time."""
-    scale, result = 1.0, trials.run(ours)
-    factor = 0.5 if getattr(result, part) <= target else 2
+    scale, trial = 1.0, ours
+    factor = 0.5 if getattr(trials.run(ours), part) <= target else 2
     while SHORTEST <= (scale := scale * factor) <= LONGEST:
-        before, result = result, trials.run(ours._replace(examples=int(ours.examples * scale)))
-        first, second = getattr(before, part), getattr(result, part)
+        pair = trial, (trial := ours._replace(examples=int(ours.examples * scale)))
+        first, second = (getattr(trials.run(each), part) for each in pair)
         if (first <= target) != (second <= target):
-            return before.seconds * (result.seconds / before.seconds) ** (
-                (first - target) / (first - second)
-            ), ""
-    return result.seconds, "<" if factor < 1 else ">"
+            before, after = map(trials.seconds, pair)
+            return before * (after / before) ** ((first - target) / (first - second)), ""
+    return trials.seconds(trial), "<" if factor < 1 else ">"
