@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu-check
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,6 +18,11 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -q -m slow
+
+gpu-check: .venv/installed
+	$(BIN)/pytest -q -n 4 tests/gpu
+	$(BIN)/python -m benchmarks.speed --workloads short long --rounds 1 --blocks 2 --processes 1 \
+		--contenders deca deca-adapters lora-b badam-b --results runs/gpu-check.jsonl
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,7 +58,6 @@ def parse() -> argparse.Namespace:
     add(
         "--clock", choices=["seconds", "cpu_seconds"], default="seconds", help="CPU time suits a busy machine"
     )
-    add("--gpu-tests", action="store_true", help="run tests/gpu first")
     args = parser.parse_args()
     if args.blocks < 0:
         parser.error("--blocks must be 0 or more")
@@ -92,7 +90,6 @@ def same_work(contender: str, workload: str) -> str:
 
 def main() -> int:
     args = parse()
-    failed = args.gpu_tests and subprocess.call([sys.executable, "-m", "pytest", "tests/gpu"]) != 0
     rows: list[report.Row] = []
     if args.results and args.results.exists():
         rows = [row for row in map(json.loads, args.results.read_text().splitlines()) if "failure" not in row]
@@ -116,7 +113,7 @@ def main() -> int:
         print(f"{case['model']} {workload} {name}: {outcome}", file=sys.stderr)
     rows = [row for row in rows if any(case.items() <= row.items() for case in cases)]
     print(report.tables(rows, args.clock))
-    return int(failed or any("failure" in row for row in rows))
+    return int(any("failure" in row for row in rows))
 
 
 if __name__ == "__main__":
