@@ -82,29 +82,6 @@ class Trials:
             step()
         return self._now() - start
 
-    def command_line(self, stage: int) -> float:
-        from deca_ds.training.resolve import resolve
-        from deca_ds.training.start import run_rank
-
-        output, config = self.file.with_suffix(f".{stage}"), self.file.with_suffix(f".{os.getpid()}.json")
-        config.write_text(json.dumps({"zero_optimization": {"stage": stage}, "optimizer": {"type": "DECA"}}))
-        settings = {
-            "model": self.name,
-            "data": [str(self.file)],
-            "eval_data": [str(self.file.with_name("held-out.jsonl"))],
-            "output": output,
-            "clients": self.world.clients,
-            "batch_size": self.batch_size,
-            "max_steps": self.steps,
-            "layers_per_block": LAYERS_PER_BLOCK,
-            "dtype": "float32",
-            "max_grad_norm": 1.0,
-            "deepspeed_config": config,
-        }
-        run_rank(resolve(settings, None))
-        self.world.gather(None)
-        return float(json.loads((output / "summary.json").read_text())["seconds"])
-
     def initialize(self, stage: int, fast: bool) -> float:
         import deepspeed
 
@@ -201,7 +178,6 @@ class Trials:
         for name, way in ways.items():
             yield name, partial(way, False)
             yield f"{name}, `fast_step`", partial(way, True)
-        yield f"`deca-ds train`, ZeRO-{stage}", partial(self.command_line, stage)
         if sharded:
             yield "Stock AdamW, ZeRO-2", partial(self.adamw, 2)
             yield "Stock AdamW, ZeRO-3", partial(self.adamw, 3)
@@ -256,6 +232,32 @@ def launch(args: Namespace, clients: int, folder: Path) -> dict[str, dict[str, f
     return dict(json.loads((folder / "results.json").read_text()))
 
 
+def command_line(args: Namespace, clients: int, folder: Path) -> dict[str, dict[str, float]]:
+    """In processes of its own, which have none of the patches that scripts get."""
+    stage, config, times = 2 if clients == RANKS else 3, folder / "config.json", {}
+    config.write_text(json.dumps({"zero_optimization": {"stage": stage}, "optimizer": {"type": "DECA"}}))
+    for size, (_, batch_size, steps) in INPUTS.items():
+        settings = {
+            "model": args.model,
+            "data": folder / f"{size}.jsonl",
+            "eval-data": folder / "held-out.jsonl",
+            "output": (output := folder / f"{size}-{stage}"),
+            "clients": clients,
+            "shards": RANKS // clients,
+            "batch-size": batch_size,
+            "max-steps": steps * args.scale,
+            "layers-per-block": LAYERS_PER_BLOCK,
+            "dtype": "float32",
+            "max-grad-norm": 1.0,
+            "deepspeed-config": config,
+        }
+        flags = (f"--{name}={value}" for name, value in settings.items())
+        subprocess.run([sys.executable, "-m", "deca_ds", "train", *flags], check=True, capture_output=True)
+        summary = json.loads((output / "summary.json").read_text())
+        times[size] = 1000 * summary["seconds"] / summary["steps"]
+    return {f"`deca-ds train`, ZeRO-{stage}": times}
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
@@ -280,7 +282,7 @@ def main() -> None:
         for size, (median, batch_size, steps) in INPUTS.items():
             write_examples(folder / f"{size}.jsonl", median, RANKS * batch_size * steps * args.scale)
         for clients in (RANKS, 1):
-            for name, times in launch(args, clients, folder).items():
+            for name, times in (command_line(args, clients, folder) | launch(args, clients, folder)).items():
                 cells = " | ".join(f"{value:.0f}" for value in times.values())
                 print(f"| {clients} x {RANKS // clients} | {name} | {cells} |", flush=True)
 

@@ -95,6 +95,7 @@ def tables(base: Trial) -> dict[str, list[Row]]:
             skewed("tracking", "tracking, `--weighting equal`", flags={"weighting": "equal"}),
         ],
         "tfns": main_methods(tfns),
+        "federated_lora": [Row("DECA default, no search", tfns, None), of(tfns)("lora")],
         "alpaca": main_methods(alpaca),
         "signals": [
             *(row(method, rate_of="no-bma") for method in signals),

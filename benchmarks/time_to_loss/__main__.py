@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:4])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument(
-        "--budgets", type=int, nargs="+", default=[1, 4], help="Multiples of each task's short one."
+        "--budgets", type=int, nargs="+", default=[1, 3], help="Multiples of each task's short one."
     )
     parser.add_argument("--model", default=PRETRAINED)
     parser.add_argument("--jobs", type=int, default=1)
