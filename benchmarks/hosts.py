@@ -1,4 +1,4 @@
-"""Two hosts on one machine: Linux namespaces joined by one link, and to nothing else. Needs root.
+"""Hosts on one machine: Linux namespaces joined to each other, and to nothing else. Needs root.
 
 Each has its own name, interfaces, processes and mounts, and everything in it ends when it does.
 A link with delay needs Debian's vde-switch and vde-wirefilter, which work where the kernel has no netem.
@@ -20,7 +20,7 @@ ADDRESSES = {"node0": "198.51.100.1", "node1": "198.51.100.2"}
 
 
 class Host:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, addresses: dict[str, str] = ADDRESSES) -> None:
         self.name = name
         namespaces = ["--net", "--uts", "--ipc", "--pid", "--mount-proc"]
         self._holder = subprocess.Popen(
@@ -33,7 +33,7 @@ class Host:
             raise SystemExit("cannot make namespaces; run as root")
         self.pid = psutil.Process(self._holder.pid).children()[0].pid
         # As on Debian, a host knows its own name as loopback.
-        names = ADDRESSES | {name: "127.0.1.1", "localhost": "127.0.0.1"}
+        names = addresses | {name: "127.0.1.1", "localhost": "127.0.0.1"}
         self.names = folder / f"{name}.hosts"
         self.names.write_text("".join(f"{address} {host}\n" for host, address in names.items()))
         self.run(f"hostname {name}; ip link set lo up; mount --bind {self.names} /etc/hosts")
@@ -86,4 +86,27 @@ def two_hosts(delay_ms: int = 0) -> Iterator[list[Host]]:
         second.run(f"ip link set far name {INTERFACE}")
         for host in hosts:
             host.run(f"ip address add {ADDRESSES[host.name]}/24 dev {INTERFACE}; ip link set {INTERFACE} up")
+        yield hosts
+
+
+@contextmanager
+def switched_hosts(names: list[str]) -> Iterator[list[Host]]:
+    """On one switch, which is a host of its own."""
+    addresses = {name: f"198.51.100.{number}" for number, name in enumerate(names, 1)}
+    with ExitStack() as stack:
+        folder, hosts = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for name in ("switch", *names):
+            hosts.append(Host(name, folder, addresses))
+            stack.callback(hosts[-1].close)
+        switch = hosts.pop(0)
+        switch.run("ip link add name switch type bridge; ip link set switch up")
+        for number, host in enumerate(hosts):
+            switch.run(
+                f"ip link add port{number} type veth peer name far; ip link set port{number} master switch up"
+            )
+            move = ["ip", "link", "set", "far", "netns", str(host.pid)]
+            subprocess.run(["nsenter", f"--target={switch.pid}", "--net", *move], check=True)
+            host.run(
+                f"ip link set far name {INTERFACE} up; ip address add {addresses[host.name]}/24 dev {INTERFACE}"
+            )
         yield hosts

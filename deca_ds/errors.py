@@ -30,3 +30,7 @@ class CheckpointError(DecaError):
 
 class DivergedError(DecaError):
     """Training has ruined the model."""
+
+
+class FinishedError(DecaError):
+    """The other sites have finished the run without this one, and one of them serves its model."""

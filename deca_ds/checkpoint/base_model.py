@@ -1,13 +1,16 @@
 """What the base model's files hold beyond the causal model that is trained: a vision tower, a processor."""
 
 import copy
+import hashlib
 import json
 import logging
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
@@ -23,7 +26,7 @@ from transformers.utils import cached_file
 logger = logging.getLogger("deca_ds")
 
 #: By name, since whatever else lies in the folder may be private.
-_SIDE_FILES = [
+SIDE_FILES = [
     *("*processor_config.json", "chat_template.json", "audio_tokenizer_config.json"),
     *("tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "tekken.json", "vocab.json", "merges.txt"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),  # for an `auto_map`
@@ -46,17 +49,17 @@ class BaseModelFiles:
     """
 
     def __init__(self, name: str, model: PreTrainedModel) -> None:
-        self._model, folder = model, Path(cached_file(name, "config.json")).parent
+        self._model, folder = model, folder_of(name)
         self._config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not Path(name).is_dir():
             try:
                 # It warns unless some file matches.
-                snapshot_download(name, revision=folder.name, allow_patterns=["config.json", *_SIDE_FILES])
+                snapshot_download(name, revision=folder.name, allow_patterns=["config.json", *SIDE_FILES])
             except Exception as error:  # the network's errors share no base class
                 logger.warning(f"The saved model gets only the cached side files of {name}: {error}")
-        paths = [path for pattern in _SIDE_FILES for path in folder.glob(pattern) if path.is_file()]
+        paths = [path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file()]
         self._side_files = {path.name: path.read_bytes() for path in paths}
-        homes = {key: file for file in _weight_files(folder) for key in load_state_dict(file, "meta")}
+        homes = {key: file for file in weight_files(folder) for key in load_state_dict(file, "meta")}
         self._names, unused = set(homes), _unused(homes, model)
         files = {file: load_state_dict(file) for file in {homes[key] for key in unused}}
         self.dropped = {key: files[homes[key]][key] for key in unused}
@@ -111,7 +114,24 @@ def _unused(stored: Iterable[str], model: PreTrainedModel) -> list[str]:
     return unused
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def folder_of(name: str) -> Path:
+    return Path(cached_file(name, "config.json")).parent
+
+
+def weights_hash(folder: Path) -> str:
+    """SHA-256 of a line for each tensor, sorted: its name, dtype, shape and own SHA-256. Files may be cut anyhow."""
+
+    def line(name: str, tensor: Tensor) -> str:
+        content = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy()).hexdigest()
+        return f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} {content}\n"
+
+    with ThreadPoolExecutor() as pool:
+        tensors = map(load_state_dict, weight_files(folder))
+        lines = [text for each in tensors for text in pool.map(line, each, each.values())]
+    return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
+
+
+def weight_files(folder: Path) -> list[Path]:
     """The ones that `from_pretrained` chooses."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
     path = next(folder / name for name in ([named] if named else _WEIGHTS) if (folder / name).is_file())

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from deca_ds.checkpoint import model_folder
-from deca_ds.checkpoint.base_model import BaseModelFiles
+from deca_ds.checkpoint.base_model import BaseModelFiles, weights_hash
 from deca_ds.checkpoint.model_card import ModelCard
 from deca_ds.sharding.base import Shards
 
@@ -19,7 +19,7 @@ def export(
     path: Path,
     unrecorded: bool = False,
 ) -> None:
-    """Collective within a client, whose first rank has the `base` and writes.
+    """Collective within a client, whose first rank has the `base`, writes, and puts the weights' hash on the `card`.
 
     A device holds one whole tensor at a time.
     """
@@ -38,6 +38,7 @@ def export(
         _save_model(model, base.whole(state), card.prompt["stop_token_id"], draft)
         tokenizer.save_pretrained(draft)
         base.complete(draft)
+        card.weights = weights_hash(draft)
 
 
 def _save_model(model: PreTrainedModel, state: dict[str, Any], stop: int | None, folder: Path) -> None:

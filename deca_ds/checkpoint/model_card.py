@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from deca_ds.sites.attendance import as_text
+
 
 class ModelCard(BaseModel):
     """No path and no example belongs here. Readers ignore the fields that they do not know."""
@@ -22,6 +24,11 @@ class ModelCard(BaseModel):
     settings: dict[str, Any]
     #: On the run's evaluation examples. An exported checkpoint has none.
     scores: dict[str, int | float] = {}
+    #: The hashes of the weights, and of the job if sites trained them under one.
+    weights: str | None = None
+    job: str | None = None
+    #: The first and last step of each site's every stay.
+    attendance: dict[str, list[tuple[int, int]]] = {}
 
     def markdown(self) -> str:
         tags = {"library_name": "transformers", "pipeline_tag": "text-generation"}
@@ -34,6 +41,8 @@ class ModelCard(BaseModel):
             if "chat_template" in self.prompt
             else "The model continues plain text."
         )
+        record = {"hash of the weights": self.weights, "hash of the job": self.job}
+        record |= {f"steps of {name}": as_text(stays) for name, stays in self.attendance.items()}
         parts = [
             "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in tags.items()), "---"]),
             "# A fine-tuned language model",
@@ -43,6 +52,8 @@ class ModelCard(BaseModel):
             _quoted(prompt),
             "## Scores\n\nTo score a file: `deca-ds eval --model FOLDER --data FILE`.",
             *(["On the run's evaluation examples:", _quoted(self.scores)] if self.scores else []),
+            "## Record",
+            _quoted({name: value for name, value in record.items() if value}),
             "## Settings",
             _quoted(
                 {name: value for name, value in (self.data | self.settings).items() if value is not None}

@@ -15,7 +15,7 @@ from deca_ds.checkpoint.model_card import ModelCard
 CONFIG, RECORD, README = "config.json", "fine_tuning.json", "README.md"
 #: Where the card goes if the user keeps a README.md of their own in the folder.
 _SECOND_README = "README.deca-ds.md"
-_MODEL_FILE = re.compile(
+MODEL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(chat_template|additional_chat_templates/.*)\.jinja"
 )
@@ -23,7 +23,7 @@ _MODEL_FILE = re.compile(
 
 def model_files(folder: Path) -> list[Path]:
     """Those that make any model, whoever wrote them. Format 1 wrote these, and no record of it."""
-    return [path for name, path in _files(folder).items() if _MODEL_FILE.fullmatch(name)]
+    return [path for name, path in _files(folder).items() if MODEL_FILE.fullmatch(name)]
 
 
 def written(folder: Path, unrecorded: bool) -> dict[Path, str | None]:

@@ -1,6 +1,6 @@
 """`deca-ds doctor`: what is installed, and what this machine can run."""
 
-__lazy_modules__ = ["deca_ds.planning.installation", "deca_ds.sites.config", "deca_ds.sites.probe"]
+__lazy_modules__ = ["deca_ds.planning.installation", "deca_ds.sites.job", "deca_ds.sites.probe"]
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from deca_ds.planning.installation import examine
-from deca_ds.sites.config import read_site
+from deca_ds.sites.job import read_site
 from deca_ds.sites.probe import examine_links
 
 
@@ -30,13 +30,14 @@ def run(args: Namespace) -> int:
     findings: Iterable[tuple[str, str, str]] = examine()
     if args.site:  # these import torch, which may be what is broken
         findings = chain(findings, examine_links(read_site(args.site), args.wait))
+    return show(findings, "Ready to train. `deca-ds selftest` checks the links.")
+
+
+def show(findings: Iterable[tuple[str, str, str]], all_well: str) -> int:
+    """Returns the exit code."""
     problems = 0
     for state, subject, text in findings:
-        print(f"{state:8}{subject:14}{text}", flush=True)
+        print(f"{state:8}{subject:13} {text}", flush=True)
         problems += state == "PROBLEM"
-    print(
-        f"\n{problems} problem(s) to solve."
-        if problems
-        else "\nReady to train. `deca-ds selftest` checks the links."
-    )
+    print(f"\n{problems} problem(s) to solve." if problems else f"\n{all_well}")
     return int(problems > 0)

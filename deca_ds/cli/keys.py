@@ -6,7 +6,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from deca_ds.sites.config import SECRET_FILE, SITE_FILE, create_site
+from deca_ds.sites.config import PUBLIC_FILE, SECRET_FILE, SITE_FILE, create_site, read_site_file
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,11 +15,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--address", metavar="HOST:PORT", help="Where neighbours reach this site. Unset: it only dials out."
     )
+    parser.add_argument(
+        "--listen",
+        metavar="IP:PORT",
+        help="What this host opens for them. Unset: the address if it is an IP address of this host, else all of them.",
+    )
 
 
 def run(args: Namespace) -> None:
-
-    entry = create_site(args.folder, args.name, args.address)
-    print(f"Wrote {args.folder / SECRET_FILE}, which must stay with you, and {args.folder / SITE_FILE}.")
-    print('Give each neighbour this line, for the "neighbours" of its own file:\n')
+    folder, entry = args.folder, create_site(args.folder, args.name, args.address, args.listen)
+    listen = read_site_file(folder / SITE_FILE).listen
+    print(f"Wrote {folder / SECRET_FILE}, which must stay with you, and {folder / SITE_FILE}.")
+    print(f"This site will listen on {listen}." if listen else "This site will only dial out.")
+    print(f"Send {folder / PUBLIC_FILE} to whoever makes the job. It holds this line:\n")
     print(json.dumps(entry.model_dump(exclude_none=True), ensure_ascii=False))

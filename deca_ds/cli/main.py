@@ -33,6 +33,10 @@ COMMANDS = {
     "run": "Run your own training script with DECA, unedited.",
     "report": "Write an HTML page about one or several runs.",
     "keys": "Make the key and the file of a site, for a run between organisations.",
+    "job": "Make or read the file that all sites of a run agree on.",
+    "rehearse": "Check a site's part in a job and estimate its time, without training.",
+    "serve": "Offer a finished model to the other sites.",
+    "fetch": "Get a model from a site that serves it.",
     "doctor": "Check the packages, devices, MPI and launchers of this machine.",
     "selftest": "Check the devices and the links between clients.",
 }

@@ -20,12 +20,16 @@ DOES_NOT_FIT = 2
 _LEAST_MEMORY = 10**8
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_gpu_memory(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory",
         metavar="SIZE",
         help="Plan for one GPU of this size for each rank, such as 24GB or 80GiB. Unset: this machine's devices.",
     )
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_gpu_memory(parser)
     parser.add_argument("--json", action="store_true", help="Print JSON in place of text.")
     train.add_arguments(parser)
     parser.usage = (
@@ -37,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    gpu_memory = None if args.gpu_memory is None else _bytes(args.gpu_memory)
+    memory = gpu_memory(args)
     flags = train.typed_settings(args)
     stated = {
         name for name, value in ((read_json(args.config) if args.config else {}) | flags).items() if value
@@ -45,11 +49,11 @@ def run(args: Namespace) -> int:
     # Placeholders for what only training needs. Neither is opened.
     flags |= dict.fromkeys({"output", "data"} - stated, "unused")
     config = resolve(flags, args.config)
-    if "data" not in stated and not (config.run.rounds or config.run.max_steps or config.run.passes):
+    if "data" not in stated and not (config.run.has_length or config.job):
         flags["rounds"] = 1
         config = resolve(flags, args.config)
 
-    planner = Planner(config, gpu_memory, with_data="data" in stated)
+    planner = Planner(config, memory, with_data="data" in stated)
 
     def replan(change: dict[str, Any]) -> Plan:
         return planner.plan(resolve(flags | change, args.config))
@@ -60,7 +64,9 @@ def run(args: Namespace) -> int:
     return 0 if plan.fits else DOES_NOT_FIT
 
 
-def _bytes(text: str) -> int:
+def gpu_memory(args: Namespace) -> int | None:
+    if (text := args.gpu_memory) is None:
+        return None
     try:
         size = TypeAdapter(ByteSize).validate_python(text)
     except (ValidationError, OverflowError):

@@ -37,6 +37,8 @@ class Waiting:
         self._stalled_at = (self._stalled_at or time.monotonic()) if stalled or limited else None
         over = self._stalled_at is not None and self._site.since(self._stalled_at, self._site.timeout)
         self._meanwhile("now" if news or over else "when due" if outside else "never")
+        if stalled or outside:
+            self._site.require_unfinished()
         if over:
             raise LinkError(
                 f"waited {self._site.timeout:g} s for {absent}. Once the sites can reach each other, start each "
@@ -53,6 +55,7 @@ class Holdings:
         self.whole = True
         #: Whether the step at hand, the last of its visit, has been taken, and only the closing is left.
         self.closing = False
+        self.attendance: dict[str, list[int]] = {}
         #: By version, adapters that have been fetched and not yet taken.
         self._adapters: dict[int, list[Tensor]] = {}
         self.fetcher = Fetcher(site, visits, network.layouts, self.versions)
@@ -93,6 +96,7 @@ class Holdings:
             if not member:
                 site.abandon(epoch)
                 own: dict[str, Any] = {"versions": self.versions, "whole": self.whole, "state": held}
+                own["attendance"] = self.attendance
                 site.declare(
                     standing=Standing(
                         epoch=epoch, step=step, closing=self.closing, ready=backlog.ready, **own

@@ -101,7 +101,8 @@ class DECA(torch.optim.Optimizer):
         factors.remove(model)
         self._shapes = {name: self.shards.shapes[name] for name in self._group_of}
         shared = config.model_dump(mode="json", exclude=OWN_SETTINGS) | {"rule": rule and rule.__name__}
-        require_same(world, "their settings", shared, "Give every client the same ones", sites=True)
+        remedy = "Give every client the same ones, and the same weights, from which unset rates follow"
+        require_same(world, "their settings", shared, remedy, sites=True)
         require_same_model(world, self.shards, self.param_groups, self._group_of)
 
         device = torch.device("cpu") if offload else self.shards.device

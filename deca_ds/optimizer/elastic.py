@@ -23,6 +23,7 @@ from deca_ds.optimizer.membership import Membership
 from deca_ds.optimizer.visits import Visits
 from deca_ds.rules import Rule
 from deca_ds.sharding.state import BlockState, Buffers
+from deca_ds.sites.attendance import spans
 from deca_ds.sites.gateway import Outlook
 from deca_ds.sites.transport import SiteTransport
 from deca_ds.sites.views import CHANGING, ORIGINAL
@@ -76,10 +77,7 @@ class Elastic(Membership):
     @staticmethod
     def topology(world: World, config: DecaConfig) -> Topology:
         assert world.site
-        if not config.closing_average:
-            raise ConfigError(
-                "sites agree on their members and weights at the closing average; turn 'closing_average' on"
-            )
+        require_closing_average(config)
         if config.topology != DecaConfig.model_fields["topology"].default:
             raise ConfigError("the site files say which sites are neighbours; drop 'topology'")
         return build_topology(OwnGraph(edges=world.site.roll.edges), world.clients)
@@ -144,7 +142,7 @@ class Elastic(Membership):
 
     def state_dict(self) -> dict[str, Any]:
         held = {"versions": self._versions(), "whole": self.holdings.whole, "closing": self.holdings.closing}
-        return {"origin": self.origin} | held
+        return {"origin": self.origin, "attendance": self.holdings.attendance} | held
 
     def load_state_dict(self, saved: dict[str, Any] | None) -> None:
         if self.view and not self._complete:
@@ -154,6 +152,13 @@ class Elastic(Membership):
         if saved:
             self.origin, self.holdings.whole = saved["origin"], saved["whole"]
             self.holdings.versions[:], self.holdings.closing = saved["versions"], saved["closing"]
+            self.holdings.attendance = saved.get("attendance", {})
+
+    @property
+    def attendance(self) -> dict[str, list[tuple[int, int]]]:
+        return {name: [] for name in self._site.roll.names} | spans(
+            self.holdings.attendance, self._visits.steps
+        )
 
     def _versions(self) -> list[int]:
         """Clients that saved in one launch have no versions, and hold the same blocks at the same step."""
@@ -185,7 +190,9 @@ class Elastic(Membership):
             self._failed, self._wished = retrying, False
             visits.go_to(view.step - retry)
             self._serve(view, joining=not retrying)
-            if not (closing or retrying):
+            # Those that a run was founded anew without, or that gave way, must make a majority first.
+            few = 2 * len(view.members) <= self._world.clients and visits.rule.lockstep and not self._complete
+            if not (closing or retrying or few):
                 return
 
     def _vote(self, closing: bool, waiting: Waiting) -> View | None:
@@ -253,10 +260,17 @@ class Elastic(Membership):
         down = {(min(edge), max(edge)) for edge in planned} - set(view.edges)
         for edge in sorted(down - self._down):
             site.say(f"Going on without the link between the sites {site.named(edge)}.")
-        self.view, self._down = view, down
+        self.view, self._down, self.holdings.attendance = view, down, view.attendance
         site.abandon(view.epoch - 1)
         if site.me.client in view.members:  # a site may return just for the finished model
             self._network.regroup(view.epoch, among(view.members, view.edges))
+
+
+def require_closing_average(config: DecaConfig) -> None:
+    if not config.closing_average:
+        raise ConfigError(
+            "sites agree on their members and weights at the closing average; turn 'closing_average' on"
+        )
 
 
 def membership_for(world: World) -> type[Membership]:

@@ -155,6 +155,11 @@ class Membership:
             )
         return mean
 
+    @property
+    def attendance(self) -> dict[str, list[tuple[int, int]]]:
+        """The first and last step of each site's every stay."""
+        return {}
+
     def state_dict(self) -> dict[str, Any] | None:
         return None
 

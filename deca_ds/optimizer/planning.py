@@ -1,5 +1,7 @@
 """What clients settle before the first step: the trained parameters, the settings and the blocks."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
@@ -17,6 +19,9 @@ from deca_ds.world.agreement import require_same
 RATES = ("lr", "betas", "eps", "weight_decay")
 #: Keys of a parameter group that torch and its schedulers add, or that only label it.
 PASSIVE_KEYS = ("params", "name", "param_names", "initial_lr")
+_OWN_CONFIG = re.compile(
+    r"_.*|transformers_version|architectures|(torch_)?dtype|use_cache|return_dict|output_.*|.*_token_id|.*drop.*"
+)
 
 
 def group_indices(shards: Shards, groups: list[dict[str, Any]]) -> dict[str, int]:
@@ -47,6 +52,20 @@ def require_same_model(
     }
     remedy = "Use the same model, dtype, frozen parameters and parameter groups everywhere"
     require_same(world, "their models", described, remedy, sites=True)
+    facts = config_facts(getattr(shards.model, "config", None))
+    require_same(
+        world, "their models' configs", facts, "Use the same config.json everywhere", sites=True, common=True
+    )
+
+
+def config_facts(config: Any) -> dict[str, Any]:
+    """What a config of transformers says that changes the model's output. Each version adds keys of its own."""
+
+    def kept(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if not _OWN_CONFIG.fullmatch(key)}
+
+    text = config.to_json_string(use_diff=False) if hasattr(config, "to_json_string") else "{}"
+    return dict(json.loads(text, object_hook=kept))
 
 
 def other_plans(

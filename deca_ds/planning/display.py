@@ -29,7 +29,7 @@ def as_json(plan: Plan, remedies: Sequence[Remedy]) -> dict[str, Any]:
             {"clients": clients, "when": footprint.peak.when, "parts": footprint.peak.parts}
             for clients, footprint in plan.groups
         ],
-        "sent_bytes": plan.traffic.total,
+        "sent_bytes": plan.sent_bytes,
         "blocks": [block.name for block in plan.blocks],
         "block_sizes": [block.size for block in plan.blocks],
         "spectral_gap": plan.topology.spectral_gap,
@@ -99,7 +99,12 @@ def _data(plan: Plan) -> Iterator[str]:
 
 
 def _graph(plan: Plan) -> Iterator[str]:
-    topology, name = plan.topology, plan.run.topology if isinstance(plan.run.topology, str) else "your own"
+    topology = plan.topology
+    name: str = plan.run.topology if isinstance(plan.run.topology, str) else "your own"
+    if plan.sites:
+        near = ", ".join(plan.sites[other] for other in topology.neighbours(plan.own))
+        yield f"{plan.sites[plan.own]} is linked to {near}. The other sites are taken to be like this one"
+        name = "of the sites"
     yield (
         f"{name}: {topology.clients} client(s) with at most {topology.max_degree} neighbour(s), "
         f"spectral gap {topology.spectral_gap:.3g}"
@@ -115,6 +120,8 @@ def _traffic(plan: Plan) -> Iterator[str]:
         f"{decimal(traffic.total // plan.steps)} in a mean step, "
         f"{decimal(traffic.busiest_client // plan.steps)} of it from the busiest client"
     )
+    if plan.sites:
+        yield f"This site sends {decimal(plan.sent_bytes)}, or {decimal(plan.sent_bytes // plan.steps)} in a mean step"
 
 
 def _memory(plan: Plan, group: Group) -> Iterator[str]:
@@ -134,13 +141,14 @@ def _memory(plan: Plan, group: Group) -> Iterator[str]:
         yield f"Its host also needs {_gigabytes(footprint.host)} for a client's first rank, which saves the model."
 
 
-def _verdict(plan: Plan, remedies: Sequence[Remedy]) -> Iterator[str]:
+def memory_verdict(plan: Plan) -> str:
     device = "a GPU" if plan.machine.kind == "cuda" else "this host"
     shared = f", which {plan.sharers} ranks share" * (plan.sharers > 1)
-    yield (
-        f"{'yes' if plan.fits else 'NO'}: {_gigabytes(plan.needed)} of the "
-        f"{_gigabytes(plan.machine.memory())} of {device}{shared}"
-    )
+    return f"{_gigabytes(plan.needed)} of the {_gigabytes(plan.machine.memory())} of {device}{shared}"
+
+
+def _verdict(plan: Plan, remedies: Sequence[Remedy]) -> Iterator[str]:
+    yield f"{'yes' if plan.fits else 'NO'}: {memory_verdict(plan)}"
     if remedies:
         yield f"To fit, add {'one of these lines' if len(remedies) > 1 else 'this'}:"
         for change, other in remedies:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deca_ds.algorithm.blocks import Block, plan_blocks
 from deca_ds.algorithm.schedule import Schedule
-from deca_ds.algorithm.topology import Topology, build_topology
+from deca_ds.algorithm.topology import Topology, among, build_topology
 from deca_ds.config import DecaConfig
 from deca_ds.errors import ConfigError
 from deca_ds.optimizer.elastic import Elastic
@@ -22,6 +22,7 @@ from deca_ds.planning.workload import LongestData, RealData
 from deca_ds.rules import Rule, named_rule
 from deca_ds.sharding.capacity import capacity_beside
 from deca_ds.sharding.state import Buffers
+from deca_ds.sites.job import read_site
 from deca_ds.training import defaults, zero_config
 from deca_ds.training.config import RunConfig, TrainConfig, of_client
 from deca_ds.training.pretrained import open_config
@@ -46,6 +47,9 @@ class Plan:
     steps: int
     topology: Topology
     groups: list[Group]
+    #: For a site, the names of all that it knows of, and its own place. The others are taken to be like it.
+    sites: list[str]
+    own: int
 
     @cached_property
     def ranks(self) -> list[Ranks]:
@@ -55,7 +59,7 @@ class Plan:
 
     @cached_property
     def traffic(self) -> Traffic:
-        layouts = [ranks.layout for ranks in self.ranks]
+        layouts = [ranks.layout for ranks in self.ranks] * (len(self.sites) or 1)
         anatomy, every = self.groups[0].footprint.anatomy, self.run.eval_every
         evaluations = math.ceil(self.steps / every) if every else 0
         return count_traffic(
@@ -68,6 +72,11 @@ class Plan:
             anatomy.adapted,
             evaluations,
         )
+
+    @property
+    def sent_bytes(self) -> int:
+        """By the clients of this launch."""
+        return self.traffic.by_client[self.own] if self.sites else self.traffic.total
 
     @property
     def peak(self) -> int:
@@ -104,7 +113,7 @@ class Planner:
 
     def plan(self, given: TrainConfig) -> Plan:
         machine, clients = self._machine, given.run.clients
-        topology = build_topology(given.run.topology, clients, given.run.seed)
+        sites, own, topology = _graph(given)
         threads = given.run.transport == "local"
         counts = given.run.sizes or [1 if threads else machine.default_shards(clients)] * clients
         members = defaultdict(list)
@@ -126,7 +135,7 @@ class Planner:
             return Ranks.under_zero(count, zero.get("zero_optimization", {}))
 
         kinds = [(ranks_of(*kind), alike) for kind, alike in members.items()]
-        rule = named_rule(optimizer, 2 if config.run.site else clients)
+        rule = named_rule(optimizer, topology.clients)
         buffers = (Elastic if config.run.site else Membership).buffers(rule)
         capacity = min(self._capacity(anatomy, ranks, buffers) for ranks, _ in kinds)
         blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
@@ -151,7 +160,18 @@ class Planner:
                 )
             )
         return Plan(
-            config.run, optimizer, rule, machine, self._data, blocks, schedule, steps, topology, groups
+            config.run,
+            optimizer,
+            rule,
+            machine,
+            self._data,
+            blocks,
+            schedule,
+            steps,
+            topology,
+            groups,
+            sites,
+            own,
         )
 
     def _anatomy(self, run: RunConfig, rank: int) -> Anatomy:
@@ -171,3 +191,18 @@ class Planner:
         if config.run.passes or config.run.dirichlet:
             raise ConfigError("'passes' and 'dirichlet' speak of data; give --data, or drop them")
         return [0]
+
+
+def _graph(config: TrainConfig) -> tuple[list[str], int, Topology]:
+    """Without a job, a site knows only its own links."""
+    run, job = config.run, config.job
+    if not run.site:
+        return [], 0, build_topology(run.topology, run.clients, run.seed)
+    site = read_site(run.site, job)
+    names = (
+        [other.name for other in job.sites]
+        if job
+        else [site.name, *(other.name for other in site.neighbours)]
+    )
+    edges = job.edges if job else [(0, other) for other in range(1, len(names))]
+    return names, names.index(site.name), among(list(range(len(names))), edges)

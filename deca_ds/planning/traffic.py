@@ -30,7 +30,11 @@ class Traffic:
     """Over the whole run."""
 
     kinds: dict[str, int]
-    busiest_client: int
+    by_client: list[int]
+
+    @property
+    def busiest_client(self) -> int:
+        return max(self.by_client)
 
     @property
     def total(self) -> int:
@@ -133,7 +137,7 @@ def count_traffic(
     averages = [averaged * (len(topology.children(c)) + (topology.parent(c) is not None)) for c in clients]
     kinds = {"sums": list(sums), "gossip": gossip, "averages": averages}
     return Traffic(
-        {kind: sum(sent) for kind, sent in kinds.items()}, max(map(sum, zip(*kinds.values(), strict=True)))
+        {kind: sum(sent) for kind, sent in kinds.items()}, list(map(sum, zip(*kinds.values(), strict=True)))
     )
 
 

@@ -58,6 +58,7 @@ def of_run(run: Run) -> Iterator[Chart]:
     topology = run.topology
     if topology.clients > 1 and topology.clients * topology.max_degree <= 2 * _MOST_EDGES:
         note = f"Spectral gap {topology.spectral_gap:.3g}. Averages go along the dark edges."
+        note += f" From 0, the sites are {', '.join(run.sites)}." * bool(run.sites)
         yield chart("Graph", note, partial(_graph, topology))
     yield chart("Time by phase", "Waiting is the mean client's.", partial(_phases, run))
     yield chart(

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from deca_ds.algorithm.topology import Topology, build_topology
 from deca_ds.config import Count, GraphName, OwnGraph
 from deca_ds.errors import DataError
+from deca_ds.sites.job import Job
 
 #: A run writes null for what is not finite.
 Figure = float | None
@@ -39,23 +40,49 @@ class Row(BaseModel):
     skipped: list[Figure] | None = None
 
 
+#: By model, a value and the ends of its interval.
+Figures = dict[str, tuple[Figure, Figure, Figure]]
+
+
+class ClassRecall(BaseModel):
+    label: str
+    examples: Whole
+    recall: Figures
+
+
+class Comparison(BaseModel):
+    examples: Whole
+    scores: dict[Literal["loss", "accuracy", "macro_f1"], Figures]
+    classes: list[ClassRecall]
+    samples: list[dict[str, str]]
+
+
 class Summary(BaseModel):
+    """A site that fetched the model knows no costs."""
+
     steps: Whole
-    seconds: float
-    tokens_per_second: float
-    peak_memory_bytes: Whole
-    sent_bytes: Whole
+    tokens_per_second: float | None = None
+    peak_memory_bytes: Whole | None
+    sent_bytes: Whole | None
     eval: dict[str, Figure]
     eval_before: dict[str, Figure]
     eval_clients: list[dict[str, Figure]] | None = None
     examples: list[Whole]
-    passes: list[float]
+    passes: list[float] = []
     label_counts: list[dict[str, Whole]] | None = None
-    blocks: list[str]
+    blocks: list[str] = []
     phase_seconds: dict[str, float] = {}
     saved_step: Whole | None = None
     held_out: list[tuple[Whole, Figure]] = []
     samples: list[dict[Literal["prompt", "wanted", "before", "after"], str]] = []
+    weights: str | None = None
+    job: str | None = None
+    site: str | None = None
+    #: In the order that `links` counts the sites in.
+    attendance: dict[str, list[tuple[Whole, Whole]]] = {}
+    links: list[tuple[Whole, Whole]] = []
+    fetched_from: str | None = None
+    comparison: Comparison | None = None
 
 
 class Settings(BaseModel):
@@ -66,6 +93,8 @@ class Settings(BaseModel):
     topology: GraphName | OwnGraph
     seed: Whole
     written_in: str = Field("", exclude=True)
+    site: str | None = None
+    job: Job | None = Field(None, exclude=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,11 +123,23 @@ class Run:
         if not columns:
             raise DataError(f"{folder} has taken no step yet; try again when it has")
         # A run that is being lengthened still has the summary of its shorter self.
-        summary = summary if summary and summary.steps == columns["step"][-1] else None
+        summary = (
+            summary if summary and (summary.fetched_from or summary.steps == columns["step"][-1]) else None
+        )
         return cls(name, settings, summary, {key: np.array(values, float) for key, values in columns.items()})
 
     @cached_property
+    def sites(self) -> list[str]:
+        """All of them, as far as the folder says."""
+        if self.summary and self.summary.attendance:
+            return list(self.summary.attendance)
+        return [site.name for site in self.settings.job.sites] if self.settings.job else []
+
+    @cached_property
     def topology(self) -> Topology:
+        if self.sites:
+            job, links = self.settings.job, self.summary.links if self.summary else []
+            return build_topology(OwnGraph(edges=links or (job.edges if job else [])), len(self.sites))
         return build_topology(self.settings.topology, self.settings.clients, self.settings.seed)
 
     @cached_property

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
-from deca_ds.report.runs import Figure, Run, Summary
+from deca_ds.report.runs import Comparison, Figure, Figures, Run, Summary
+from deca_ds.sites.attendance import as_text
+from deca_ds.training.comparison import verdict
 
 _SCORES = {"loss": "evaluation loss", "accuracy": "accuracy", "macro_f1": "macro-F1"}
 _MOST_LABELS = 20
@@ -41,15 +43,18 @@ def results(runs: Sequence[Run]) -> Table:
             )
         )
 
-    sent = [run.summary.sent_bytes if run.summary else int(run.columns["sent_bytes"][-1]) for run in runs]
+    sent = [(run.summary and run.summary.sent_bytes) or int(run.columns["sent_bytes"][-1]) for run in runs]
     columns = {
         "run": [run.name for run in runs],
-        "steps": [f"{run.columns['step'][-1]:,.0f}" + " so far" * (run.summary is None) for run in runs],
+        "steps": [
+            f"{run.summary.steps:,}" if run.summary else f"{run.columns['step'][-1]:,.0f} so far"
+            for run in runs
+        ],
         "saved step": finished(lambda s: _NONE if s.saved_step in (None, s.steps) else f"{s.saved_step:,}"),
         **{title: change(score) for score, title in _SCORES.items()},
         "training time": [f"{run.clock[-1]:,.1f} s" for run in runs],
-        "tokens/s": finished(lambda summary: f"{summary.tokens_per_second:,.0f}"),
-        "peak memory": finished(lambda summary: decimal(summary.peak_memory_bytes)),
+        "tokens/s": finished(lambda summary: _number(summary.tokens_per_second, "{:,.0f}")),
+        "peak memory": finished(lambda s: decimal(s.peak_memory_bytes) if s.peak_memory_bytes else _NONE),
         "sent": [decimal(size) for size in sent],
     }
     return _table("Results", "Scores are the agreed model's, before and after training.", columns)
@@ -73,10 +78,10 @@ def settings(run: Run) -> dict[str, str]:
 def of_clients(run: Run) -> Iterator[Table]:
     summary, losses = run.summary, run.columns["client_loss"]
     clients = [str(client) for client in range(run.settings.clients)]
-    columns = {"client": clients}
+    columns = {"site": [summary.site]} if summary and summary.site else {"client": clients}
     if summary:
         columns["examples"] = [f"{count:,}" for count in summary.examples]
-        columns["passes"] = [f"{passes:.1f}" for passes in summary.passes]
+        columns["passes"] = [f"{passes:.1f}" for passes in summary.passes] or [_NONE]
     columns["training loss"] = list(map(_number, losses[-max(1, len(losses) // 10) :].mean(0)))
     note = "The training loss is the mean over the last tenth of the steps."
     if summary and summary.eval_clients:
@@ -86,9 +91,35 @@ def of_clients(run: Run) -> Iterator[Table]:
         note += " Scores are the agreed model's on each client's own evaluation examples."
     columns["waited"] = [_number(seconds, "{:,.1f} s") for seconds in run.total("wait_seconds")]
     columns["steps left out"] = [_number(count, "{:,.0f}") for count in run.total("skipped")]
-    yield _table("Clients", note, columns)
+    yield _table("This site" if run.settings.site else "Clients", note, columns)
+    if summary and summary.attendance:
+        stays = {
+            "site": list(summary.attendance),
+            "took part in the steps": [*map(as_text, summary.attendance.values())],
+        }
+        yield _table("Sites", "A site counts until the step at which the others found it gone.", stays)
     if summary and summary.label_counts:
         yield _label_skew(summary.label_counts)
+
+
+def of_comparison(comparison: Comparison) -> Iterator[Table]:
+    def cells(rows: list[Figures]) -> dict[str, list[str]]:
+        return {
+            model: ["{} ({} to {})".format(*map(_number, row[model])) for row in rows] for model in rows[0]
+        }
+
+    note = (
+        f"On {comparison.examples:,} held-out examples of this site, with 95% intervals from resampling them."
+    )
+    names = {"score": [_SCORES[name] for name in comparison.scores]}
+    yield _table(verdict(comparison.model_dump()), note, names | cells(list(comparison.scores.values())))
+    if classes := comparison.classes:
+        names = {
+            "label": [row.label for row in classes],
+            "examples": [f"{row.examples:,}" for row in classes],
+        }
+        note = "The share of each label's examples that got it. An interval of few examples is too narrow."
+        yield _table("By label", note, names | cells([row.recall for row in classes]))
 
 
 def _label_skew(counts: list[dict[str, int]]) -> Table:

@@ -1,8 +1,10 @@
 """A site's file, and the key that it names."""
 
-import json
 import os
 import re
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
@@ -14,7 +16,7 @@ from deca_ds.config import Settings, read_json
 from deca_ds.errors import ConfigError
 
 MAX_SITES = 64
-SITE_FILE, SECRET_FILE = "site.json", "secret.key"
+SITE_FILE, SECRET_FILE, PUBLIC_FILE = "site.json", "secret.key", "public.json"
 
 
 def _key(text: str) -> str:
@@ -45,18 +47,29 @@ class SiteConfig(Settings):
     name: Name = Field(description="Clients are numbered in the order of their names.")
     secret_key: Path = Field(Path(SECRET_FILE), description="The key's file, relative to this one.")
     listen: Address | None = Field(None, description="This site's one open port. Unset: it only dials out.")
-    neighbours: list[Neighbour] = Field(max_length=MAX_SITES - 1, description="Each must list this site too.")
+    neighbours: list[Neighbour] = Field(
+        [], max_length=MAX_SITES - 1, description="Each must list this site too."
+    )
     deadline: float = Field(
         60,
         ge=0.1,
         description="Seconds after which a silent or stuck site is dropped. The same at all sites.",
     )
 
+
+class Site(SiteConfig):
+    """With its neighbours, which come from its own file or from a job."""
+
+    #: The job's hash, and its sites that are not neighbours.
+    job: str = ""
+    further: list[Neighbour] = Field([])
+
     @model_validator(mode="after")
     def _check_neighbours(self) -> Self:
         if not self.neighbours:
             raise ValueError(
-                "'neighbours' is empty; add the line that `deca-ds keys` printed at each of them"
+                "'neighbours' is empty; give a job with --config, or add the line that `deca-ds keys` printed "
+                "at each of them"
             )
         if len({neighbour.public_key for neighbour in self.neighbours}) < len(self.neighbours):
             raise ValueError("two neighbours have the same key; every site needs its own")
@@ -80,7 +93,7 @@ class KeyPair(NamedTuple):
         return f"KeyPair(public={self.public})"
 
 
-def read_site(path: Path) -> SiteConfig:
+def read_site_file(path: Path) -> SiteConfig:
     content = read_json(path)
     try:
         config = SiteConfig.parse(content)
@@ -107,14 +120,16 @@ def read_keys(config: SiteConfig) -> KeyPair:
     return KeyPair(public, secret)
 
 
-def create_site(folder: Path, name: str, listen: str | None) -> Neighbour:
-    """Write a new key and a file without neighbours. Returns the entry for the neighbours' files."""
+def create_site(folder: Path, name: str, address: str | None, listen: str | None = None) -> Neighbour:
+    """Write a new key and a file without neighbours. Returns what the other parties need, which it writes too."""
     keys = KeyPair.new()
-    entry = Neighbour.parse({"name": name, "public_key": keys.public, "address": listen})
-    # The public address is often a router's, which this host cannot bind.
-    bound = listen and f"{'[::]' if listen[0] == '[' else '0.0.0.0'}:{listen.rpartition(':')[2]}"
-    site = json.dumps({"name": name, "listen": bound, "neighbours": []}, indent=2)
-    files = {folder / SECRET_FILE: keys.secret, folder / SITE_FILE: site}
+    entry = Neighbour.parse({"name": name, "public_key": keys.public, "address": address})
+    own = SiteConfig.parse({"name": name, "listen": listen or (address and _bound(address))})
+    files = {
+        folder / SECRET_FILE: keys.secret,
+        folder / SITE_FILE: own.model_dump_json(include={"name", "listen", "neighbours"}, indent=2),
+        folder / PUBLIC_FILE: entry.model_dump_json(exclude_none=True),
+    }
     if taken := next(filter(os.path.lexists, files), None):
         raise ConfigError(f"{taken} exists, and a site's key is never replaced; choose another folder")
     try:
@@ -125,3 +140,15 @@ def create_site(folder: Path, name: str, listen: str | None) -> Neighbour:
     except OSError as error:
         raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
     return entry
+
+
+def _bound(address: str) -> str:
+    """An IP address of this host stays. A name or a router's address does not say where the calls come in."""
+    host, _, port = address.rpartition(":")
+    host = "127.0.0.1" if host.lower() == "localhost" else host
+    with suppress(ValueError, OSError):
+        if not (ip := ip_address(host.strip("[]"))).is_loopback:
+            with socket.socket(socket.AF_INET if ip.version == 4 else socket.AF_INET6) as probe:
+                probe.bind((str(ip), 0))
+        return f"{host}:{port}"
+    return f"{'[::]' if host[0] == '[' else '0.0.0.0'}:{port}"

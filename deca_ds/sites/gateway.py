@@ -14,6 +14,9 @@ from deca_ds.sites.config import MAX_SITES, SiteConfig
 from deca_ds.sites.notes import Notes
 from deca_ds.sites.wire import Facts, Have, Note, Pulse, View, Vote
 
+#: Seconds.
+_NOTICEABLE = 2.0
+
 
 class Roll(BaseModel):
     """All sites of the run, in the order of their client numbers."""
@@ -141,6 +144,19 @@ class Gateway:
             fetching=[site for site, vote in alive.items() if vote.settled < view.epoch and site in active],
         )
 
+    def presence(self) -> tuple[list[int], list[int]]:
+        """The members that are there, and the sites for which this one is waiting."""
+        assert self.roll
+        outlook, now = self.outlook(), time.monotonic()
+        idle = [now - self._worked_at.get(key, (0, 0))[1] for key in self.roll.keys]
+        if not outlook.quorum:
+            return outlook.members, outlook.absent
+        # A site's work goes on rising while it waits for another.
+        slow = [site for site in outlook.view.members if idle[site] > _NOTICEABLE]
+        awaited = {*slow, *set(outlook.fetching).intersection(outlook.view.joining)}
+        me = self.roll.keys.index(self.key)
+        return outlook.members, sorted(awaited - {me}) if idle[me] < _NOTICEABLE / 2 else []
+
     def returning(self) -> set[int]:
         """Neighbours that are ready to be taken in again."""
         assert self.roll
@@ -192,13 +208,18 @@ class Gateway:
         elif self._pressed_at is None or self._pressed_at[0] != view.epoch:
             self._pressed_at = view.epoch, now
         overdue = self._pressed_at is not None and now - self._pressed_at[1] > self._deadline
+
+        def propose() -> View | None:
+            new = views.next_view(view, alive, roll.graph, self._working(), overdue)
+            return new and views.with_attendance(view, new, alive, roll.names)
+
         return paxos.advance(
             me,
             self._votes(),
             sites,
             # A member leads if there is one: a site that has just started cannot tell who is alive.
             lead=quorum and me == min(views.members_among(view, alive) or alive, default=None),
-            propose=lambda: views.next_view(view, alive, roll.graph, self._working(), overdue),
+            propose=propose,
         )
 
     def _note_work(self, key: str, work: int) -> None:

@@ -68,6 +68,9 @@ class LinkThread:
     def send(self, key: str, message: wire.Head, body: Body = b"") -> None:
         self._outbox.append((key, wire.encode(message), body))
 
+    def has_finished(self, key: str, job: str) -> bool:
+        return self._links.has_finished(key, job)
+
     def stop(self) -> None:
         # Having heard all the others is no proof that they have heard this site, and could see what it has seen.
         if self.gateway and self.gateway.newcomer and not self._stopping:

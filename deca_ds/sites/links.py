@@ -4,9 +4,10 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 
@@ -21,6 +22,8 @@ _QUEUED_IN, _QUEUED_OUT = 32, 4096
 _MOST_STRANGERS_LOGGED = 16
 # The first byte of a message. A greeting says whether its sender hears the other end.
 _MESSAGE, _HEARD, _UNHEARD, _PROBE, _ECHO = b"M", b"H", b"U", b"P", b"E"
+#: With the hash of a job after it, what a site says that serves that job's model.
+FINISHED = b"finished "
 
 Body = bytes | memoryview
 
@@ -34,7 +37,8 @@ class _Link:
     route: bytes | None = None
     heard_at: float = -math.inf
     hears_me: bool = False
-    echoes: int = 0
+    echoes: deque[bytes] = field(default_factory=lambda: deque(maxlen=2 * _QUEUED_IN))
+    finished: str | None = None
 
 
 class Links:
@@ -48,7 +52,9 @@ class Links:
         `visiting` links only probe, so that a neighbour does not take them for those of this site's run.
         """
         self.keys, self._patience, self._visiting = keys, patience, visiting
-        self.probed_at = -math.inf
+        self.probed_at = self.reminded_at = -math.inf
+        #: The echo of a probe.
+        self.answer: Callable[[bytes], bytes] = lambda request: b""
         self._links = {key: _Link(address) for key, address in others.items()}
         self._strangers: set[tuple[bytes, bytes]] = set()
         self._context, self._poller = zmq.Context(), zmq.Poller()
@@ -93,11 +99,16 @@ class Links:
             self._send(link, _MESSAGE + head, body)
 
     def probe(self, key: str, body: Body) -> None:
-        """The other end answers whatever it is doing, and `echoes` counts its answers."""
+        """The other end answers whatever it is doing, and `echoes` has its answers."""
         self._send(self._links[key], _PROBE, body)
 
-    def echoes(self, key: str) -> int:
-        return self._links[key].echoes
+    def echoes(self, key: str) -> list[bytes]:
+        """Those that have come since the last call."""
+        echoes = self._links[key].echoes
+        return [echoes.popleft() for _ in range(len(echoes))]
+
+    def has_finished(self, key: str, job: str) -> bool:
+        return self._links[key].finished == job
 
     def receive(self, seconds: float) -> Iterator[tuple[str, bytes, bytes]]:
         """Wait for news or `wake`, then give the sender's key, the head and the body of each message."""
@@ -138,10 +149,13 @@ class Links:
             link.heard_at, link.hears_me, link.route = time.monotonic(), True, route or link.route
         if kind == _PROBE:
             # Back the way it came, since it may be a visitor's.
-            self._send(_Link(None, route=route) if route else link, _ECHO)
-            self.probed_at = time.monotonic()
+            self._send(_Link(None, route=route) if route else link, _ECHO, self.answer(body))
+            if body.startswith(FINISHED):
+                link.finished = body.removeprefix(FINISHED)[:64].decode(errors="replace")
+            else:
+                self.probed_at = time.monotonic()
         elif kind == _ECHO:
-            link.echoes += 1
+            link.echoes.append(body)
         elif kind in (_MESSAGE, _HEARD, _UNHEARD) and not self._visiting:
             new = not self._hears(link)
             link.heard_at, link.route = time.monotonic(), route or link.route

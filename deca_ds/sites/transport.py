@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deca_ds.errors import DecaError, LinkError
+from deca_ds.errors import DecaError, FinishedError, LinkError
 from deca_ds.sites.channel import Source
-from deca_ds.sites.config import KeyPair, SiteConfig, read_keys
+from deca_ds.sites.config import KeyPair, Site, read_keys
 from deca_ds.sites.gateway import Gateway, Outlook, Roll
 from deca_ds.sites.link_thread import LinkThread
 from deca_ds.sites.links import Links
@@ -30,11 +30,11 @@ class SiteTransport(Transport):
     """`gather` stays within the site. Unless noted, a method is collective among the site's ranks."""
 
     def __init__(
-        self, config: SiteConfig, home: Transport, host: str, device: torch.device, timeout: float
+        self, config: Site, home: Transport, host: str, device: torch.device, timeout: float
     ) -> None:
         """`home` joins this site's ranks as its only client, and they reach the first of them at `host`."""
         self.me, self.sent_bytes, self.timeout = home.me, 0, timeout
-        self.deadline = config.deadline
+        self.deadline, self._config = config.deadline, config
         self._home, self._worker = home, Worker(device)
         self._thread = self._open(config, host)
         try:
@@ -42,6 +42,7 @@ class SiteTransport(Transport):
             self.me = Peer(self.roll.keys.index(self._first(lambda gateway: gateway.key)), home.me.shard)
         except BaseException:
             self._thread.stop()
+            self._worker.close()
             raise
         self.shards = tuple(self.roll.shards)
         with self._thread.access():
@@ -96,9 +97,13 @@ class SiteTransport(Transport):
         return self._worker.submit(job)
 
     def close(self) -> None:
+        self.leave().close()
+
+    def leave(self) -> Transport:
+        """Returns what still joins this site's own ranks."""
         self.hang_up()
         self._worker.close()
-        self._home.close()
+        return self._home
 
     def hang_up(self) -> None:
         """Leave the other sites. Not collective."""
@@ -135,6 +140,23 @@ class SiteTransport(Transport):
         with self._thread.changed:
             return self._thread.gateway.returning() if self._thread.gateway else set()
 
+    def presence(self) -> tuple[list[int], list[int]]:
+        """See `Gateway`. For any thread of the first rank. Not collective."""
+        with self._thread.changed:
+            return self._thread.gateway.presence() if self._thread.gateway else ([], [])
+
+    def require_unfinished(self) -> None:
+        """For a site that waits in vain."""
+
+        def check(_: Gateway) -> None:
+            for other in self._config.neighbours if self._config.job else ():
+                if self._thread.has_finished(other.public_key, self._config.job):
+                    raise FinishedError(
+                        f"{other.name} has finished this job. Add --resume to fetch its model"
+                    )
+
+        self._first(check)
+
     def note_work(self) -> None:
         """Say that this rank is getting on, though it has nothing to send."""
         self._thread.active = True
@@ -155,7 +177,7 @@ class SiteTransport(Transport):
         """Whether so long has passed, by any rank's clock."""
         return any(self.gather(time.monotonic() - moment > seconds).values())
 
-    def _open(self, config: SiteConfig, host: str) -> LinkThread:
+    def _open(self, config: Site, host: str) -> LinkThread:
         patience, links = min(config.deadline / 2, 15), None
         try:
             if self.me.shard:
@@ -175,6 +197,7 @@ class SiteTransport(Transport):
             told = messages.fault(error)
         ranks, addresses = map(list, zip(*self._home.gather(told).values(), strict=True))
         if links:
+            links.answer = lambda request: config.job.encode()
             for key in ranks[1:]:
                 links.admit(key)
         thread = LinkThread(
@@ -202,10 +225,12 @@ class SiteTransport(Transport):
             result, missing, waited = self._first(glance)
             if not missing:
                 return result
+            self.require_unfinished()
             if waited > self.timeout:
                 raise LinkError(
                     f"waited {self.timeout:g} s for {', '.join(missing)} {purpose}. Check the links with "
-                    "`deca-ds doctor --site FILE` at both ends, or raise the timeout"
+                    "`deca-ds doctor --site FILE` at both ends, or raise the timeout. If they have finished the run, "
+                    "see `deca-ds fetch --help`"
                 )
             if waited > reminder and not self.me.shard:
                 log.warning("Waiting for %s %s.", ", ".join(missing), purpose)

@@ -1,10 +1,11 @@
 """What the next view should be: who has dropped out, who comes back, and whose weights count."""
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import networkx as nx
 
+from deca_ds.sites.attendance import noted
 from deca_ds.sites.paxos import Votes
 from deca_ds.sites.wire import Report, View
 
@@ -77,8 +78,12 @@ def next_view(
     joining, versions = [site for site in kept if reports[site].taken != best.taken], list(view.versions)
     if closed or best.taken is not None:
         versions[best.block] = new_version()
-        ready = (site for site, vote in votes.items() if vote.standing and vote.standing.ready)
+        # A minority does not train on by itself. It waits for others, however much they have to fetch.
+        few = 2 * len(kept) <= len(planned)
+        ready = (site for site, vote in votes.items() if vote.standing and (few or vote.standing.ready))
         joining += [site for site in ready if site not in kept and set(graph[site]).intersection(kept)]
+        if few and set(joining) <= set(kept):
+            return None
     changes = {
         "outcome": "closed" if closed else "retry" if closing else "resumed",
         "step": max(reports[site].step for site in kept),
@@ -86,6 +91,15 @@ def next_view(
     }
     return _successor(
         view, votes, graph, {*kept, *joining}, joining=sorted(joining), versions=versions, **changes
+    )
+
+
+def with_attendance(view: View, new: View, votes: Votes, names: Sequence[str]) -> View:
+    """If all sites have started again, the record is in the checkpoints that the run goes on from."""
+    standing = votes[new.members[0]].standing
+    marks = view.attendance or (standing.attendance if standing else {})
+    return new.model_copy(
+        update={"attendance": noted(marks, [names[site] for site in new.members], new.step)}
     )
 
 

@@ -59,6 +59,8 @@ class View(Message):
     #: The members that have yet to fetch the newest blocks.
     joining: list[Client] = []
     edges: list[tuple[Client, Client]] = []
+    #: See `attendance.Marks`.
+    attendance: dict[Name, list[Number]] = {}
 
 
 class Report(Message):
@@ -89,6 +91,8 @@ class Standing(Message):
     whole: bool
     #: Whether it lacks so little that the members should wait for it.
     ready: bool
+    #: As its checkpoint has it.
+    attendance: dict[Name, list[Number]] = {}
 
 
 #: A count, then the leader and its life, so that no two leaders have the same.

@@ -6,7 +6,7 @@ from pathlib import Path
 from deca_ds.algorithm.topology import build_topology
 from deca_ds.data.source import check
 from deca_ds.errors import ConfigError, DataError
-from deca_ds.sites.config import read_site
+from deca_ds.sites.job import read_site
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.output import Output
 
@@ -18,7 +18,7 @@ def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
     run = config.run
     Output(run).check(config.file)
     if run.site:
-        read_site(run.site)
+        read_site(run.site, config.job)
     build_topology(run.topology, run.clients, run.seed)
     files = [of_client(paths, client) for client in clients for paths in (run.data, run.eval_data) if paths]
     for file in dict.fromkeys(files):
@@ -34,6 +34,10 @@ def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
             raise DataError(
                 f"--dirichlet skews labels, and {file} has none; drop it, or give a file per client"
             )
+    if config.job and not config.job.revision and not Path(run.model).is_dir():
+        raise ConfigError(
+            f"the job begins from a model folder, and {run.model} is none; give your copy with --model"
+        )
     # Anything else may be a name on the Hub.
     if not Path(run.model).is_dir() and (run.model[0] in "./~" or run.model.count("/") > 1):
         remedy = f". {_ELSEWHERE.format(config.file, '--model')}" if config.file else ""

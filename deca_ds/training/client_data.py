@@ -7,8 +7,10 @@ from deca_ds.data.labels import all_labels
 from deca_ds.data.partition import set_aside, split
 from deca_ds.data.source import Source
 from deca_ds.errors import DataError
+from deca_ds.training import meaning
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.pretrained import Pretrained
+from deca_ds.training.resolve import began_with
 from deca_ds.world import World
 from deca_ds.world.agreement import require_same
 
@@ -18,6 +20,8 @@ class ClientData:
     training: Examples
     #: This rank's share of the evaluation examples.
     evaluation: Examples
+    #: Those of all ranks.
+    held_out: Examples
     #: Its share of those that choose the best step; none unless the run `validates`.
     validation: Examples
     #: Those to show answers to. Only from a file that all clients have, since reports are passed around.
@@ -32,15 +36,35 @@ class ClientData:
     label_counts: list[dict[str, int]] | None
 
 
-def load_data(config: TrainConfig, pretrained: Pretrained, world: World) -> ClientData:
-    """Collective across all clients, which learn each other's label names and numbers of examples."""
+def load_data(
+    config: TrainConfig, pretrained: Pretrained, world: World, labels: list[str] | None = None
+) -> ClientData:
+    """Collective across all clients, which learn each other's columns, label names and numbers of examples.
+
+    `labels` are those to choose among beside the files' own.
+    """
     run = config.run
     with world.together():
         files = [of_client(paths, world.client) for paths in (run.data, run.eval_data) if paths]
         sources = [Source.open(file, config.data) for file in files]
-        own_labels = all_labels(source.labels for source in sources)
+        facts = meaning.of_data(*sources) | {"resumed": bool(began_with(run))}
+    remedy = "Use the same tokenizer files everywhere"
+    require_same(
+        world, "their tokenizers", meaning.of_tokenizer(pretrained.tokenizer), remedy, quote=False, sites=True
+    )
     with world.together():
-        labels = all_labels(world.survey("their labels", own_labels))
+        told = world.survey("their data", facts)
+        labels = config.job.meaning["data"]["labels"] if config.job else labels
+        lists = [each["labels"] for each in told] + [
+            each["evaluation labels"] for each in told if each["evaluation labels"]
+        ]
+        # A job has been held against the data, and a checkpoint will be.
+        if not (config.job or all(each["resumed"] for each in told)):
+            names = [f"site {name}" for name in world.site.roll.names] if world.site else None
+            meaning.require_same_data(
+                {names[i] if names else f"client {i}": each for i, each in enumerate(told)}
+            )
+        labels = all_labels([*lists, *(source.labels for source in sources), *([labels] if labels else [])])
         parts = [pretrained.encode(source, labels) for source in sources]
         given = parts[1] if run.eval_data else None
         training, evaluation, validation = set_aside(parts[0], given, run.seed, config.validates)
@@ -66,7 +90,11 @@ def load_data(config: TrainConfig, pretrained: Pretrained, world: World) -> Clie
         return examples.select(slice(before + world.shard, None, sharers))
 
     shown = validation.select(slice(None if common_training else 0))
-    evaluation, validation = share(evaluation, common_evaluation), share(validation, common_training)
+    held_out, evaluation, validation = (
+        evaluation,
+        share(evaluation, common_evaluation),
+        share(validation, common_training),
+    )
     sizes = world.survey("their numbers of examples", len(training))
     evaluated, validated = map(
         sum, zip(*world.gather([len(evaluation), len(validation)]).values(), strict=True)
@@ -77,5 +105,13 @@ def load_data(config: TrainConfig, pretrained: Pretrained, world: World) -> Clie
                 "one example cannot serve both training and validation; add data, or --eval-every 0"
             )
     return ClientData(
-        training, evaluation, validation, shown, sizes, evaluated, not common_evaluation, label_counts
+        training,
+        evaluation,
+        held_out,
+        validation,
+        shown,
+        sizes,
+        evaluated,
+        not common_evaluation,
+        label_counts,
     )

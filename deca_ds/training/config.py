@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings, read_json
 from deca_ds.data.config import DataConfig
+from deca_ds.sites.job import Job
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 PASSES = 2.0
@@ -43,6 +44,10 @@ class RunConfig(Settings):
     )
     site: Path | None = Field(
         None, description="This party's site file. The command is then one client of a run between sites."
+    )
+    compare_alone: bool = Field(
+        False,
+        description="At a site, afterwards also train on its data alone, and compare on its held-out rows.",
     )
     shards: list[Count] | None = Field(
         None,
@@ -120,6 +125,8 @@ class RunConfig(Settings):
                 "a site is one client, with its own data and links: give one file, and drop 'clients', "
                 "'dirichlet' and 'transport'"
             )
+        if self.compare_alone and not self.site:
+            raise ValueError("'compare_alone' is for a site; give 'site', or drop it")
         if self.site and self.eval_every:
             raise ValueError("a site that is away would miss the best step's model; drop 'eval_every'")
         for name in _PER_CLIENT:
@@ -145,9 +152,13 @@ class RunConfig(Settings):
         return self
 
     @property
+    def length(self) -> list[float | None]:
+        return [self.passes, self.rounds, self.max_steps]
+
+    @property
     def has_length(self) -> bool:
         """Whether the user has set it."""
-        return bool(self.passes or self.rounds or self.max_steps)
+        return any(self.length)
 
     @property
     def may_stop(self) -> bool:
@@ -161,6 +172,11 @@ class RunConfig(Settings):
 
 
 _PER_CLIENT = ("data", "eval_data", "shards", "sharding")
+#: What each site chooses for itself. A job fixes everything else; of the model, its content and not its place.
+SITE_SETTINGS = frozenset(
+    "model data eval_data output overwrite resume save_every site compare_alone shards sharding deepspeed_config "  # noqa: SIM905
+    "timeout batch_size gradient_accumulation_steps activation_checkpointing cache_bytes".split()
+)
 #: Each group of settings, with the fields that the run sets itself or restates.
 GROUPS: dict[str, tuple[type[Settings], frozenset[str]]] = {
     "run": (RunConfig, frozenset()),
@@ -182,6 +198,7 @@ class TrainConfig:
     notices: tuple[str, ...] = ()
     #: The file of `--config`.
     file: Path | None = None
+    job: Job | None = None
 
     @property
     def validates(self) -> bool:

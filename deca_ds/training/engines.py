@@ -14,7 +14,7 @@ from deca_ds.errors import ConfigError, DecaError
 from deca_ds.fast import FastStep, fast_step
 from deca_ds.optimizer import DECA
 from deca_ds.training import zero_config
-from deca_ds.training.config import TrainConfig
+from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.pretrained import load_model
 from deca_ds.world import World
 
@@ -117,3 +117,10 @@ class ZeroEngine(Engine):
     def _backward(self, loss: Tensor, last: bool) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
         self._engine.step()
+
+
+def engine_for(config: TrainConfig, hidden_size: int, world: World, settings: dict[str, Any]) -> Engine:
+    """Of one rank of a launch. `settings` are the optimizer's."""
+    if of_client(config.run.sharding, world.local_client) == "fsdp2":
+        return TorchEngine.fully_sharded(config, settings, world)
+    return ZeroEngine(config, settings, hidden_size, world)

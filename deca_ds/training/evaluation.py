@@ -13,6 +13,7 @@ from torch import nn
 
 from deca_ds.data.batches import collate
 from deca_ds.data.examples import Example, Examples
+from deca_ds.training.scores import scores_of
 from deca_ds.world import World
 
 #: Tokens in a call, unless one example is longer. No activations are kept, so this costs less than a step.
@@ -87,10 +88,5 @@ def _scores(ranks: Sequence[dict[str, Any]], labels: int | None) -> dict[str, fl
     for rank in ranks:
         for (truth, predicted), count in rank["pairs"]:
             confusion[truth, predicted] += count
-    scores = {"loss": sum(rank["loss"] for rank in ranks) / sum(rank["tokens"] for rank in ranks)}
-    if labels:
-        # F1 = 2 TP / (2 TP + FP + FN), over the labels that occur or are predicted.
-        mentions = confusion.sum(0) + confusion.sum(1)
-        scores["accuracy"] = float(confusion.trace() / confusion.sum())
-        scores["macro_f1"] = float(np.mean(2 * confusion.diagonal()[mentions > 0] / mentions[mentions > 0]))
-    return scores | {"examples": int(confusion.sum())}
+    loss = sum(rank["loss"] for rank in ranks) / sum(rank["tokens"] for rank in ranks)
+    return scores_of(loss, confusion if labels else None) | {"examples": int(confusion.sum())}

@@ -80,7 +80,7 @@ def train_steps(
     optimizer.membership.while_waiting = while_waiting
     optimizer.meet()
     interrupts.listening = True
-    with progress_bar(optimizer.steps, progress.steps, world.is_leader) as show:
+    with progress_bar(optimizer.steps, progress.steps, world) as show:
         while (step := optimizer.steps + 1) <= progress.steps and not stalled():
             block = optimizer.blocks[optimizer.schedule.at(step - 1).block]
             _seed_dropout(run.seed, world, step)

@@ -9,8 +9,9 @@ from typing import Any
 from deca_ds.config import DecaConfig, read_json
 from deca_ds.data.config import DataConfig
 from deca_ds.errors import ConfigError
+from deca_ds.sites.job import KEY, parse_job
 from deca_ds.training import zero_config
-from deca_ds.training.config import GROUPS, RunConfig, TrainConfig
+from deca_ds.training.config import GROUPS, SITE_SETTINGS, RunConfig, TrainConfig
 from deca_ds.training.run_folder import RunFolder
 from deca_ds.training.stored_settings import read_settings
 
@@ -27,18 +28,36 @@ _KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed", "eval_every"}
 def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
     """Validate everything, and note each value that a stronger source replaced."""
     sources = [("the command line", flags)]
+    job, stored = None, {}
     if file is not None:
-        sources.insert(0, (str(file), read_settings(file, bool(flags.get("resume")))))
+        stored = read_settings(file, bool(flags.get("resume")))
+        job = parse_job(stored.pop(KEY), file) if KEY in stored else None
+        if job and (foreign := job.settings.keys() & (SITE_SETTINGS - {"model"})):
+            raise ConfigError(f"{file}: a job cannot set '{foreign.pop()}', which is each site's own")
+        sources.insert(0, (str(file), (job.settings if job else {}) | stored))
     deepspeed = {}
     if path := _merge(sources).get("deepspeed_config"):
         deepspeed = read_json(Path(str(path)))
         sources.insert(0, (str(path), zero_config.stated_settings(deepspeed, str(path))))
     values = _merge(sources)
+    if job and not values.get("site"):
+        raise ConfigError(f"{file} is a job between sites; add --site with this party's site.json")
     run, data, optimizer = _parse(values)
+    if job:
+        # A run's own file spells out what was fitted to it.
+        terms = stored if "clients" in stored else job.settings
+        own = {name: value for name, value in values.items() if name in SITE_SETTINGS}
+        agreed = TrainConfig(*_parse(_merge([("", terms | own)])), {}, {}).flat()
+        for name, value in TrainConfig(run, data, optimizer, {}, {}).flat().items():
+            if value != agreed[name] and name in values:
+                raise ConfigError(
+                    f"the job fixes '{name}' ({'its default' if agreed[name] is None else agreed[name]}) for all "
+                    f"sites. Drop {value}, or make a new job"
+                )
 
     notices = []
     final = TrainConfig(run, data, optimizer, deepspeed, values).flat()
-    for name in values.keys() & final.keys():
+    for name in values.keys() & final.keys() - ({"model"} if job else set()):
         *losers, (winner, _) = [source for source in sources if source[1].get(name) is not None]
         notices += [
             f"{name} = {final[name]} from {winner} overrides {stated[name]} from {loser}."
@@ -50,7 +69,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
     scheduler = deepspeed.get("scheduler", {}).get("type")
     if scheduler in ("OneCycle", "LRRangeTest") and any("lr" in stated for _, stated in sources[1:]):
         raise ConfigError(f"the scheduler {scheduler} in {path} sets its own rates; drop it or 'lr'")
-    return TrainConfig(run, data, optimizer, deepspeed, values, tuple(sorted(notices)), file)
+    return TrainConfig(run, data, optimizer, deepspeed, values, tuple(sorted(notices)), file, job)
 
 
 def began_with(run: RunConfig) -> dict[str, Any]:

@@ -41,10 +41,11 @@ class Samples:
         model.train()
         return found
 
-    def described(self, before: list[str], after: list[str]) -> list[dict[str, str]]:
+    def described(self, **answers: list[str]) -> list[dict[str, str]]:
         return [
-            {"prompt": self._text(prompt), "wanted": self._text(wanted), "before": old, "after": new}
-            for (prompt, wanted), old, new in zip(self._cases, before, after, strict=False)
+            {"prompt": self._text(prompt), "wanted": self._text(wanted)}
+            | dict(zip(answers, given, strict=True))
+            for (prompt, wanted), *given in zip(self._cases, *answers.values(), strict=False)
         ]
 
     def _text(self, ids: list[int]) -> str:

@@ -47,7 +47,7 @@ _DISPLACES = {
 
 def score(model_name: str, file: str, settings: dict[str, Any]) -> dict[str, float]:
     """A model that a run saved is prompted as it was trained, with that run's labels and dtype."""
-    card = _card(model_name)
+    card = card_in(model_name)
     trained, prompt, dtype = (card.data, card.prompt, card.settings.get("dtype")) if card else ({}, {}, None)
     kept = DataConfig.model_fields.keys() - set().union(*(_DISPLACES.get(name, ()) for name in settings))
     source = Source.open(
@@ -75,7 +75,7 @@ def score(model_name: str, file: str, settings: dict[str, Any]) -> dict[str, flo
         world.close()
 
 
-def _card(name: str) -> ModelCard | None:
+def card_in(name: str) -> ModelCard | None:
     record, run = Path(name, RECORD), RunFolder(Path(name).absolute().parent)
     if not Path(name).is_dir():
         with suppress(OSError, ValueError):  # opening the model will say what is wrong with its name

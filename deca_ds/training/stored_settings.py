@@ -8,13 +8,15 @@ from typing import Any
 from deca_ds.checkpoint.model_card import ModelCard
 from deca_ds.config import read_json
 from deca_ds.data.config import DataConfig
+from deca_ds.sites.job import KEY
+from deca_ds.training.config import TrainConfig
 from deca_ds.training.run_folder import SUCCESSOR, RunFolder
 
 #: The settings that may name a file or folder which a run reads.
 INPUTS = ("model", "data", "eval_data", "deepspeed_config", "site")
 
 
-def to_store(settings: dict[str, Any]) -> dict[str, Any]:
+def to_store(config: TrainConfig) -> dict[str, Any]:
     """With paths that work from any directory. A name that is no path here is the Hub's, or another host's."""
 
     def absolute(name: str) -> str:
@@ -24,6 +26,9 @@ def to_store(settings: dict[str, Any]) -> dict[str, Any]:
         # A file that is a link keeps its own name, whose suffix says what it holds.
         return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
+    settings: dict[str, Any] = config.flat() | (
+        {KEY: config.job.model_dump(mode="json")} if config.job else {}
+    )
     output = str(Path(settings["output"]).resolve())
     return _with_inputs(settings, absolute) | {"output": output, "written_in": output}
 
@@ -58,7 +63,7 @@ def read_settings(file: Path, resume: bool = False) -> dict[str, Any]:
 def card_of(
     settings: dict[str, Any], steps: int, prompt: dict[str, Any], scores: dict[str, float]
 ) -> ModelCard:
-    base, private = Path(settings["model"]), {*INPUTS, "output", *DataConfig.model_fields}
+    base, private = Path(settings["model"]), {*INPUTS, KEY, "output", *DataConfig.model_fields}
     on_hub = not (base.is_absolute() or base.is_dir())
     return ModelCard(
         base_model=settings["model"] if on_hub else base.resolve().name,

@@ -15,8 +15,20 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def differences(
+    first: Mapping[str, Any], second: Mapping[str, Any], *, quote: bool = True, common: bool = False
+) -> str | None:
+    """With `common`, what only one of them states does not count."""
+    names = [name for name in {**first, **second} if not common or (name in first and name in second)]
+    names = [name for name in names if digest(first.get(name)) != digest(second.get(name))]
+    shown = [
+        f"{n} ({_shown(first.get(n))} against {_shown(second.get(n))})" if quote else n for n in names[:SHOWN]
+    ]
+    return ", ".join(shown) + f" and {len(names) - SHOWN} more" * (len(names) > SHOWN) or None
+
+
 def require_same(
-    world: World, what: str, facts: Mapping[str, Any], remedy: str, *, quote: bool = True, sites: bool = False
+    world: World, what: str, facts: Mapping[str, Any], remedy: str, *, sites: bool = False, **how: bool
 ) -> None:
     """Raise on every rank of the launch, and on all `sites`, unless all hold the same `facts`."""
     holders: dict[Any, Any] = {}
@@ -26,14 +38,10 @@ def require_same(
     elif sites and world.site:
         holders = dict(enumerate(world.survey(what, dict(facts))))
     for holder, theirs in holders.items():
-        if digest(theirs) != digest(reference := holders[min(holders)]):
-            names = [name for name in reference | theirs if reference.get(name) != theirs.get(name)]
-            shown = [
-                f"{n} ({reference.get(n)} against {theirs.get(n)})" if quote else n for n in names[:SHOWN]
-            ]
-            more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
-            who = _pair(world, min(holders), holder)
-            raise DisagreementError(f"{who} differ in {what}: {', '.join(shown)}{more}. {remedy}")
+        if found := differences(holders[min(holders)], theirs, **how):
+            raise DisagreementError(
+                f"{_pair(world, min(holders), holder)} differ in {what}: {found}. {remedy}"
+            )
 
 
 def require_same_weights(world: World, checksums: Mapping[str, int], *, sites: bool = False) -> None:
@@ -55,3 +63,9 @@ def _pair(world: World, first: Any, second: Any) -> str:
     if first.client == second.client:
         return f"ranks 0 and {second.shard} of client {first.client}"
     return f"clients 0 and {second.client}"
+
+
+def _shown(value: Any) -> str:
+    """It may be another party's text, and must not act on the terminal."""
+    text = str(value)[:300]
+    return text if text.isprintable() else repr(text)

@@ -18,7 +18,7 @@ from deca_ds import launcher
 from deca_ds.errors import ConfigError, DisagreementError
 from deca_ds.launcher import Placement
 from deca_ds.layout import divide
-from deca_ds.sites.config import read_site
+from deca_ds.sites.job import Job, read_site
 from deca_ds.sites.transport import SiteTransport
 from deca_ds.transport import messages, mpi_library
 from deca_ds.transport.base import Peer, Transport
@@ -91,17 +91,25 @@ def join(
     return world
 
 
-def join_sites(path: str | Path, timeout: float = messages.DEFAULT_TIMEOUT) -> World:
-    """Make all of the launcher's ranks one client, and meet the other sites that the site file leads to."""
+def join_sites(path: str | Path, timeout: float = messages.DEFAULT_TIMEOUT, job: Job | None = None) -> World:
+    """Make all of the launcher's ranks one client, and meet the other sites that the site file, or a job, leads to."""
     global _joined
     if _joined is not None and _joined[0].site:
         return _joined[0]
-    home = join(1, transport="gloo", timeout=timeout)
+    home = join_own_site(timeout)
     with home.together():
-        config = read_site(Path(path))
+        config = read_site(Path(path), job)
     site = SiteTransport(config, home.transport, os.environ["MASTER_ADDR"], home.device, timeout)
     _joined = World(site, home.device), "sites"
     return _joined[0]
+
+
+def join_own_site(timeout: float) -> World:
+    """All of the launcher's ranks as the only client. Leaves the other sites, if it has met them."""
+    global _joined
+    if _joined is not None and (site := _joined[0].site):
+        _joined = World(site.leave(), _joined[0].device), "gloo"
+    return join(1, transport="gloo", timeout=timeout)
 
 
 def current_world() -> World:

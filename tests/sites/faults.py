@@ -12,7 +12,8 @@ import torch
 
 import deca_ds
 from benchmarks.loopback_sites import write_sites
-from deca_ds.sites.config import read_keys, read_site
+from deca_ds.sites.config import read_keys
+from deca_ds.sites.job import read_site
 from deca_ds.sites.links import Links
 from tests import toys
 from tests.sites.network import in_thread, site_world

@@ -5,7 +5,7 @@ from threading import Thread
 
 import torch
 
-from deca_ds.sites.config import read_site
+from deca_ds.sites.job import read_site
 from deca_ds.sites.transport import SiteTransport
 from deca_ds.transport.lone import LoneTransport
 from deca_ds.world import World

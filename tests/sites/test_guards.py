@@ -17,7 +17,8 @@ from deca_ds.cli.main import main
 from deca_ds.errors import ConfigError, DisagreementError, LinkError
 from deca_ds.sites import wire
 from deca_ds.sites.channel import FRAGMENT, Channel
-from deca_ds.sites.config import KeyPair, read_keys, read_site
+from deca_ds.sites.config import KeyPair, read_keys
+from deca_ds.sites.job import read_site
 from deca_ds.sites.links import MAX_FRAME_BYTES, Links
 from deca_ds.sites.probe import examine_links
 from deca_ds.transport.base import GOSSIP, SUM, Peer, Stamp

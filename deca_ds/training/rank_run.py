@@ -15,6 +15,7 @@ import torch
 
 from deca_ds.checkpoint.base_model import BaseModelFiles
 from deca_ds.checkpoint.export import export
+from deca_ds.checkpoint.model_card import ModelCard
 from deca_ds.checkpoint.resuming import Checkpoint, fingerprint, newest_common
 from deca_ds.checkpoint.saving import Saver
 from deca_ds.data.batches import Batches
@@ -48,7 +49,7 @@ _COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting")
 _FREE_ON_RESUME = (saving.FREE | {"weighting"}) - {"seed"}
 
 
-class Job:
+class RankRun:
     """Every method is collective across all clients."""
 
     def __init__(
@@ -57,6 +58,7 @@ class Job:
         pretrained: Pretrained,
         world: World,
         make_engine: Callable[[dict[str, Any]], Engine],
+        labels: list[str] | None = None,
     ) -> None:
         self.config, self.run, self.world, self.tokenizer = config, config.run, world, pretrained.tokenizer
         run = config.run
@@ -66,7 +68,7 @@ class Job:
             "eval_every": run.eval_every or config.validates
         }
         require_same(world, "their runs", common, remedy, sites=True)
-        self.data = load_data(config, pretrained, world)
+        self.data = load_data(config, pretrained, world, labels)
         self.batches = Batches(
             self.data.training,
             run.batch_size,
@@ -110,7 +112,7 @@ class Job:
             held_out = None if run.eval_data else self.data.evaluated
             display.announce(run, self.optimizer, progress.steps, self.data.sizes, held_out)
         with world.together():
-            output.write(output.folder.settings, to_store(self.config.flat()))
+            output.write(output.folder.settings, to_store(self.config))
         if not progress.eval_before:
             progress.eval_before = self._evaluate().overall
             self._divergence.check_start(progress.eval_before["loss"])
@@ -134,9 +136,9 @@ class Job:
         journal.count_last_bytes()
         scores, sound = self._evaluate(), all(world.gather(has_sound_weights(self.optimizer.shards)).values())
         self._divergence.check_end(sound, progress.eval_before["loss"], scores.overall["loss"])
-        self._save_model(base, self.optimizer.steps, scores)
+        card = self._save_model(base, scores)
         interrupts.listening = False
-        summary = self._summarize(progress, taken, scores, saver.seconds)
+        summary = self._summarize(progress, taken, card, scores, saver.seconds)
         if run.save_every == 0 and run.eval_every and world.shard == 0:
             saver.discard()
         return summary
@@ -170,7 +172,7 @@ class Job:
         run, world, optimizer = self.run, self.world, self.optimizer
         sizes, batches = self.data.sizes, world.survey("their batches", self.batches.size)
         steps = defaults.run_length(self.config, len(optimizer.blocks), sizes, batches)
-        progress = Progress(steps, [run.passes, run.rounds, run.max_steps], self.data.training.description)
+        progress = Progress(steps, run.length, self.data.training.description)
         progress.first_pass = defaults.steps_per_pass(self.config, sizes, batches)
         checkpoint = newest_common(self._checkpoints, optimizer.shards, world) if run.resume else None
         with world.together():
@@ -230,20 +232,26 @@ class Job:
         self.output.require_room(trained + sum(tensor.nbytes for tensor in base.dropped.values()))
         return base
 
-    def _save_model(self, base: BaseModelFiles | None, steps: int, scores: Scores) -> None:
-        card = card_of(self.config.flat(), steps, self.data.training.description, scores.overall)
+    def _save_model(self, base: BaseModelFiles | None, scores: Scores) -> ModelCard:
+        card = card_of(
+            self.config.flat(), self.optimizer.steps, self.data.training.description, scores.overall
+        )
+        card.job, card.attendance = record_of(self.config)["job"], self.optimizer.membership.attendance
         with self._timed("saving"), self.world.together():
             if self.output.client_writes:
                 folder = self.output.folder
                 export(
                     self.optimizer.shards, base, self.tokenizer, card, folder.model, self.output.held_a_model
                 )
+        return card
 
     def _summarize(
-        self, progress: Progress, taken: int, scores: Scores, checkpoint_seconds: float
+        self, progress: Progress, taken: int, card: ModelCard, scores: Scores, checkpoint_seconds: float
     ) -> dict[str, Any]:
         world, totals = self.world, progress.totals
-        samples = Samples(self.data.shown, self.tokenizer).described(progress.answers_before, self._answers())
+        samples = Samples(self.data.shown, self.tokenizer).described(
+            before=progress.answers_before, after=self._answers()
+        )
         summary = {
             "steps": taken,
             "planned_steps": progress.steps,
@@ -267,6 +275,9 @@ class Job:
             "spectral_gap": self.optimizer.topology.spectral_gap,
             "prompt": self.data.training.description,
         }
+        summary |= card.model_dump(include={"weights", "attendance"}) | record_of(self.config)
+        if world.site:
+            summary |= {"site": world.site.roll.names[world.client], "links": world.site.roll.edges}
         with world.together():
             self.output.write(self.output.folder.summary, summary)
         return summary
@@ -289,6 +300,11 @@ class Job:
     def _tell(self, message: str) -> None:
         if self.world.is_leader:
             logger.info(message)
+
+
+def record_of(config: TrainConfig) -> dict[str, Any]:
+    """What a summary says of the command whose result it is."""
+    return {"length": config.run.length, "job": config.job and config.job.hash}
 
 
 def _continued(saved: dict[str, Any], planned: Progress) -> Progress:
