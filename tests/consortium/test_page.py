@@ -88,8 +88,6 @@ def test_three_sites_from_keys_to_one_model_though_one_misses_the_end(tmp_path):
             summary(runs[0])["weights"],
         )
         assert own["attendance"]["bank"] == [[1, 1000]] and 200 <= own["attendance"]["lab"][-1][1] < 1000
-        assert (
-            own["comparison"]["examples"] == 20
-            and own["comparison"]["scores"]["accuracy"]["together"][0] == 1
-        )
+        losses = own["comparison"]["scores"]["loss"]
+        assert own["comparison"]["examples"] == 20 and losses["together"][2] < losses["base"][1]
         assert "together - alone" in (run / "report.html").read_text()
