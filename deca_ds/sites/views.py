@@ -82,7 +82,8 @@ def next_view(
         few = 2 * len(kept) <= len(planned)
         ready = (site for site, vote in votes.items() if vote.standing and (few or vote.standing.ready))
         joining += [site for site in ready if site not in kept and set(graph[site]).intersection(kept)]
-        if few and set(joining) <= set(kept):
+        # A view that drops a member or ends a failure comes first, or there might never be anyone to wait for.
+        if few and not failed and kept == members and set(joining) <= set(kept):
             return None
     changes = {
         "outcome": "closed" if closed else "retry" if closing else "resumed",

@@ -59,6 +59,7 @@ class Story:
         #: By view and step: each site that began that sum, with its state at the time.
         self.sums = defaultdict(dict)
         self._batches, self._repeats, self._pause = set(), [], pause
+        self._by_a_minority = []
         self._sites = {read_keys(read_site(file)).public: site for site, file in enumerate(self.files)}
         self._faults, self._began, self._pieces = list(faults), {}, [0] * len(self.files)
         self._loss, self._chance, self._deadline = loss, random.Random(seed), deadline
@@ -82,8 +83,8 @@ class Story:
             ]
 
     def assert_sums_were_whole(self):
-        """Sites that sum together hold the same bits, and none offers one batch to two sums."""
-        assert self.sums and not self._repeats
+        """Sites that sum together hold the same bits, none offers one batch to two sums, and no minority sums."""
+        assert self.sums and not self._repeats and not self._by_a_minority
         for key, states in self.sums.items():
             assert len(set(states.values())) == 1, f"sites {list(states)} differ at (view, step) {key}"
 
@@ -99,6 +100,7 @@ class Story:
             )
             self.sums[optimizer.membership.view.epoch, at][site] = state.numpy().tobytes()
             self._repeats += [at] * ((life, at) in self._batches and block.g.any().item())
+            self._by_a_minority += [at] * (2 * len(optimizer.membership.view.members) <= len(self.files))
             self._batches.add((life, at))
             stock(block, exchange)
 
