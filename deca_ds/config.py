@@ -23,6 +23,7 @@ GraphName = Literal[
 ]
 
 RANK = 16
+PREFERENCE_SCALE = 0.1
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
@@ -108,6 +109,11 @@ class DecaConfig(Settings):
         None,
         ge=0,
         description="Peak learning rate of the active block. Unset: from the width and the size of the weights.",
+    )
+    lr_scale: float | None = Field(
+        None,
+        gt=0,
+        description=f"Factor on the rates that are unset. Unset: 1, or {PREFERENCE_SCALE:g} for preferences.",
     )
     adapter_rank: int | None = Field(
         None,

@@ -73,8 +73,9 @@ def clone(tmp_path):
 def test_the_commands_of_a_page_run_in_order(page, clone):
     # A folder of the model's name stands in for it.
     tokenizer = tiny_tokenizer()
-    write_model(clone / MODEL, vocab_size=len(tokenizer), num_hidden_layers=1)
-    tokenizer.save_pretrained(clone / MODEL)
+    for name in (MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        write_model(clone / name, vocab_size=len(tokenizer), num_hidden_layers=1)
+        tokenizer.save_pretrained(clone / name)
     scripts = blocks(page, "python")
     # Measurements need data sets that the project does not ship.
     shown = [words for words in shown_commands(page) if not any("DATA/" in word for word in words)]
@@ -84,7 +85,7 @@ def test_the_commands_of_a_page_run_in_order(page, clone):
 
 
 def test_preview_prints_what_its_page_shows():
-    (words,), (shown,) = shown_commands("docs/data.md"), blocks("docs/data.md", "text")
+    (words, *_), (shown,) = shown_commands("docs/data.md"), blocks("docs/data.md", "text")
     with contextlib.chdir(ROOT):
         assert shown in command(words).text
 

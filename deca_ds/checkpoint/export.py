@@ -35,19 +35,24 @@ def export(
     state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
     tokenizer.chat_template = tokenizer.chat_template or card.prompt.get("chat_template")
     with model_folder.replacing(path, card, unrecorded) as draft:
-        _save_model(model, base.whole(state), card.prompt["stop_token_id"], draft)
+        _save_model(
+            model,
+            base.whole(state),
+            card.prompt.get("stop_token_ids") or [card.prompt["stop_token_id"]],
+            draft,
+        )
         tokenizer.save_pretrained(draft)
         base.complete(draft)
         card.weights = weights_hash(draft)
 
 
-def _save_model(model: PreTrainedModel, state: dict[str, Any], stop: int | None, folder: Path) -> None:
+def _save_model(model: PreTrainedModel, state: dict[str, Any], ends: list[int | None], folder: Path) -> None:
     generation = model.generation_config
     # Generation must stop at the token that training ended each answer with.
     stops = generation.eos_token_id
     stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-    if stop not in (*stops, None):
-        generation.eos_token_id = [*stops, stop]
+    if missing := [end for end in ends if end not in (*stops, None)]:
+        generation.eos_token_id = [*stops, *missing]
     # save_pretrained refuses settings that from_pretrained accepts and published models have, such as a
     # temperature without sampling. That must not cost a run its result.
     model.generation_config = type(generation)()

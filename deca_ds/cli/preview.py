@@ -3,6 +3,7 @@
 __lazy_modules__ = [
     "deca_ds.data.examples",
     "deca_ds.data.labels",
+    "deca_ds.data.shapes",
     "deca_ds.data.source",
     "deca_ds.training.pretrained",
 ]
@@ -18,6 +19,7 @@ from deca_ds.cli.flags import add_settings, given
 from deca_ds.data.config import DataConfig
 from deca_ds.data.examples import Example, Examples
 from deca_ds.data.labels import all_labels
+from deca_ds.data.shapes import PAIR
 from deca_ds.data.source import Source
 from deca_ds.errors import ConfigError
 from deca_ds.training.pretrained import Pretrained
@@ -50,9 +52,13 @@ def run(args: Namespace) -> None:
         shown = (examples.select(examples.truncated) if args.truncated else examples).select(
             slice(args.count)
         )
-        unit = "window" if source.shape.kind == "text" else source.reader.unit
         for index, line in enumerate(shown.lines):
-            _show(f"--- {unit} {line}: {shown.lengths[index]} tokens", _marked(shown[index], model.tokenizer))
+            names = {"pairs": PAIR, "rated": [("bad", "good")[shown.classes[index]]]}.get(
+                source.shape.kind, [""]
+            )
+            for name, part in zip(names, shown.parts(index), strict=True):
+                title = ", ".join(filter(None, (source.place(line), name)))
+                _show(f"--- {title}: {len(part.ids)} tokens", _marked(part, model.tokenizer))
 
 
 def _summary(source: Source, examples: Examples) -> Iterator[str]:

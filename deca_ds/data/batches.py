@@ -58,15 +58,20 @@ class Batches:
 
     def at(self, step: int) -> Step:
         """The batch of `step`, counted from 0."""
+        indices, examples = self.indices(step), self.examples
+        micro_batches = [
+            collate([part for index in hand for part in examples.parts(index)]) for hand in self.hands(step)
+        ]
+        return Step(micro_batches, int(examples.targets[indices].sum()), int(examples.lengths[indices].sum()))
+
+    def hands(self, step: int) -> list[list[int]]:
+        """The examples of each of this rank's micro-batches."""
         indices = self.indices(step)
         lengths = self.examples.lengths[indices]
         # Dealt out by length, back and forth, so that no rank waits for one that drew the long examples.
         dealt = indices[np.argsort(lengths, kind="stable")].reshape(self._batch_size, -1)
         dealt[1::2] = dealt[1::2, ::-1]
-        micro_batches = [
-            collate([self.examples[index] for index in dealt[:, hand].tolist()]) for hand in self._hands
-        ]
-        return Step(micro_batches, int(self.examples.targets[indices].sum()), int(lengths.sum()))
+        return [dealt[:, hand].tolist() for hand in self._hands]
 
     def indices(self, step: int) -> NDArray[np.int64]:
         """The examples of the client's whole batch."""

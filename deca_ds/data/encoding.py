@@ -1,5 +1,6 @@
 """Rows to examples, for each shape."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -8,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from deca_ds.data.chat import Chat
-from deca_ds.data.config import DEFAULT_LENGTH
+from deca_ds.data.config import DEFAULT_LENGTH, PREFERENCES
 from deca_ds.data.examples import SCHEMA, Examples, stored
 from deca_ds.data.labels import Choices
 from deca_ds.data.rows import RowError
@@ -45,15 +46,23 @@ def encode(source: Validated, tokenizer: Any, labels: Sequence[str] | None, cont
         )
     else:
         chat = Chat(tokens, limit)
-        description |= {"chat_template": chat.template(), "stop_token_id": _at(source.name, chat.stop_token)}
-        drafts = _conversations(source, chat)
+        if shape.kind in PREFERENCES and isinstance(json.loads(source.table["text"][0].as_py())[0], list):
+            description["template"] = shape.template or "{prompt}"
+        else:
+            stops = _at(source.name, chat.stop_tokens)
+            description |= {
+                "chat_template": chat.source(),
+                "stop_token_id": stops[0],
+                "stop_token_ids": stops,
+            }
+        drafts = _conversations(source, tokens, chat, limit)
 
     def build() -> Iterator[pa.RecordBatch]:
         count = truncated = 0
         while batch := list(islice(drafts, max(1, 2**20 // limit))):
             count += len(batch)
             truncated += sum(draft.truncated for draft in batch)
-            yield stored(batch)
+            yield stored(batch, shape.kind == "rated")
         if not count:
             raise DataError(f"{source.name} has no text")
         if truncated:
@@ -96,9 +105,7 @@ def _columns(source: Validated) -> Iterator[tuple[list[int], list[str], list[str
 
 def _pair(source: Validated, line: int, prompt: Ids, answer: Sequence[int]) -> Draft:
     if not prompt:
-        raise DataError(
-            f"{source.name}, {source.reader.unit} {line}: the tokenizer gives no tokens for this prompt"
-        )
+        raise DataError(f"{source.name}, {source.place(line)}: the tokenizer gives no tokens for this prompt")
     return Draft(line, [*prompt, *answer], [False] * len(prompt) + [True] * len(answer))
 
 
@@ -136,13 +143,33 @@ def _completions(source: Validated, tokens: Tokens, limit: int) -> Iterator[Draf
             yield fitted(_pair(source, line, prompt, tokens.ended(answer)), limit)
 
 
-def _conversations(source: Validated, chat: Chat) -> Iterator[Draft]:
-    for lines, texts, _ in _columns(source):
-        for line, text in zip(lines, texts, strict=True):
+def _conversations(source: Validated, tokens: Tokens, chat: Chat, limit: int) -> Iterator[Draft]:
+    def option(line: int, content: Any) -> Draft:
+        if isinstance(content, list):
+            (prompt,), (answer,) = tokens.opening(content[:1]), tokens.following(content[1:])
+            return _pair(source, line, prompt, tokens.ended(answer))
+        draft, *more = chat.drafts(line, **content)
+        if more:
+            raise RowError("the chat template rewrites earlier turns, so an answer can have only one reply")
+        return draft
+
+    def preference(line: int, options: list[Any], rating: str) -> Draft:
+        drafts = [option(line, content) for content in options]
+        first, *rest = (fitted(draft, limit, max(len(each.ids) for each in drafts)) for draft in drafts)
+        if not rest:
+            return first._replace(label=int(rating))
+        joined = {name: getattr(first, name) + getattr(rest[0], name) for name in ("ids", "supervised")}
+        return first._replace(**joined, second=len(first.ids))
+
+    for lines, texts, ratings in _columns(source):
+        for line, content, rating in zip(lines, map(json.loads, texts), ratings, strict=True):
             try:
-                yield from chat.drafts(line, text)
+                if isinstance(content, list):
+                    yield preference(line, content, rating)
+                else:
+                    yield from (fitted(draft, limit) for draft in chat.drafts(line, **content))
             except RowError as error:
-                raise DataError(f"{source.name}, {source.reader.unit} {line}: {error}") from None
+                raise DataError(f"{source.name}, {source.place(line)}: {error}") from None
 
 
 def _documents(source: Validated, tokens: Tokens) -> Iterator[Ids]:

@@ -22,17 +22,30 @@ SCHEMA = pa.schema(
         "supervised": pa.list_(pa.bool_()),
         "label": pa.int16(),
         "truncated": pa.bool_(),
+        "second": pa.int32(),
         "length": pa.int32(),
         "targets": pa.int32(),
         "digest": pa.uint64(),
+        "input": pa.uint64(),
     }
 )
 
 
-def stored(drafts: Sequence[Draft]) -> pa.RecordBatch:
-    def summary(draft: Draft) -> tuple[int, int, int]:
-        content = np.array(draft.ids, "<i4").tobytes() + bytes(draft.supervised)
-        return len(draft.ids), sum(draft.supervised), int.from_bytes(hashlib.sha256(content).digest()[:8])
+def stored(drafts: Sequence[Draft], rated: bool) -> pa.RecordBatch:
+    def hashed(content: bytes) -> int:
+        return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+    def summary(draft: Draft) -> tuple[int, int, int, int]:
+        ids, supervised = np.array(draft.ids, "<i4"), bytes(draft.supervised)
+        # All before the last answer; of raw text, the whole window.
+        asked = supervised[: draft.second or None].rindex(0) + 1
+        content = ids.tobytes() + supervised + b"bad" * (rated and not draft.label)
+        return (
+            len(ids),
+            sum(supervised),
+            hashed(content),
+            hashed(ids[: asked if asked > 1 else None].tobytes()),
+        )
 
     return pa.record_batch(
         [*zip(*drafts, strict=True), *zip(*map(summary, drafts), strict=True)], schema=SCHEMA
@@ -60,7 +73,8 @@ class Examples:
     #: JSON-able: how to prompt the trained model with plain transformers. Always `shape`, `columns`,
     #: `answer_column`, `max_length` and `stop_token_id` (the token that ends an answer); `template` for
     #: labelled text and completions; `answers` (label -> text) for labelled text; `chat_template` for
-    #: conversations and instructions, which the saved tokenizer should get if it has none.
+    #: conversations and instructions, which the saved tokenizer should get if it has none,
+    #: and `stop_token_ids` (with those that end a tool call).
     description: dict[str, Any]
 
     @classmethod
@@ -71,12 +85,19 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
+        return self.parts(index)[0]
+
+    def parts(self, index: int) -> list[Example]:
+        """The example, or the chosen and the rejected one of a pair."""
         row = int(self.rows[index])
         # Indexing the table itself would walk through its chunks.
         starts, chunks = self._chunks
         chunk = bisect_right(starts, row) - 1
-        ids, supervised = (column[row - starts[chunk]].values for column in chunks[chunk])
-        return Example(ids.to_numpy(), supervised.to_numpy(zero_copy_only=False))
+        *lists, second = (column[row - starts[chunk]] for column in chunks[chunk])
+        ids, supervised = (each.values.to_numpy(zero_copy_only=False) for each in lists)
+        if cut := second.as_py():
+            return [Example(ids[:cut], supervised[:cut]), Example(ids[cut:], supervised[cut:])]
+        return [Example(ids, supervised)]
 
     def select(self, indices: ArrayLike | slice) -> Self:
         """Some of these examples, by indices, mask or slice. No token is copied."""
@@ -102,13 +123,18 @@ class Examples:
 
     @cached_property
     def classes(self) -> NDArray[np.int16]:
-        """Each example's index into `choices.labels`, or -1 for data without labels."""
+        """Each example's index into `choices.labels`, 1 or 0 for a good or bad answer, and else -1."""
         return self._column("label")
 
     @property
     def lines(self) -> NDArray[np.int64]:
         """Each example's line or record in its file; for packed text, the number of its window."""
         return self._column("line")
+
+    @property
+    def inputs(self) -> NDArray[np.uint64]:
+        """A hash of what each example's last answer is an answer to."""
+        return self._column("input")
 
     @property
     def truncated(self) -> NDArray[np.bool_]:
@@ -128,10 +154,10 @@ class Examples:
         return hashlib.sha256(self._column("digest").astype("<u8").tobytes()).hexdigest()[:16]
 
     @cached_property
-    def _chunks(self) -> tuple[list[int], list[tuple[pa.Array, pa.Array]]]:
+    def _chunks(self) -> tuple[list[int], list[tuple[pa.Array, ...]]]:
         batches = self.table.to_batches()
         starts = list(accumulate(map(len, batches), initial=0))
-        return starts, [(batch["ids"], batch["supervised"]) for batch in batches]
+        return starts, [(batch["ids"], batch["supervised"], batch["second"]) for batch in batches]
 
     def _column(self, name: str) -> NDArray[Any]:
         return self.table[name].to_numpy()[self.rows]

@@ -1,43 +1,47 @@
-"""Conversations as people store them (ShareGPT, OpenAI), turned into the form that chat templates take."""
+"""Whole conversations: from a row's columns, and with their tools in the form that a chat template takes."""
 
 import json
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
 from deca_ds.data.rows import Row, RowError, as_text, parsed
-
-Message = dict[str, Any]
-
-ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "observation": "tool",
-}
+from deca_ds.data.turns import Message, function_of, listed, read_turn
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def is_messages(value: Any) -> bool:
+    """Tables hold them as JSON in a string."""
+    if isinstance(value, str):
+        return (
+            value.lstrip("[{ \n").startswith(('"role"', '"from"', '"content"')) and value.lstrip()[0] in "[{"
+        )
+    return isinstance(value, list | dict)
+
+
+def read_messages(value: Any, column: str, ignored: Sequence[str]) -> list[Message]:
     turns = parsed(value, f"'{column}'")
+    turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise RowError(f"'{column}' must be a list of messages, not {value!r:.60}")
-    return [_message(turn, f"message {number}") for number, turn in enumerate(turns, 1)]
+    return [
+        one for number, turn in enumerate(turns, 1) for one in read_turn(turn, f"message {number}", ignored)
+    ]
 
 
-def conversation(messages: list[Message], row: Row) -> str:
-    """The messages with the row's system prompt and tools, as JSON."""
-    if row.get("system") and messages and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": as_text(row["system"], "'system'")}, *messages]
+def conversation(messages: list[Message], row: Row) -> dict[str, Any]:
+    """The messages with the row's system prompt and tools."""
+    if system := row.get("system") or row.get("system_prompt"):
+        first = {"role": "system", "content": as_text(system, "'system'")}
+        if messages and messages[0]["role"] != "system":
+            messages = [first, *messages]
+        elif messages and first["content"].strip() not in messages[0]["content"]:
+            raise RowError("the column 'system' and the first message give two system prompts; keep one")
     if not any(is_trained(message) for message in messages[1:]):
         raise RowError("the conversation has no assistant reply to learn from; complete or remove it")
-    tools = [_function(tool, "a tool") for tool in _listed(parsed(row.get("tools"), "'tools'"))]
-    return json.dumps({"messages": messages, "tools": tools}, ensure_ascii=False, default=str)
+    return {
+        "messages": messages,
+        "tools": [function_of(tool, "a tool") for tool in listed(parsed(row.get("tools"), "'tools'"))],
+    }
 
 
 def is_trained(message: Message) -> bool:
@@ -63,7 +67,7 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
 def tools_as_text(messages: list[Message], tools: list[Message]) -> list[Message]:
     """Spell out tools, calls and results in the messages' text, for a chat template that would drop them."""
     spelled: list[Message] = []
-    offer = f"Tools: {_dumps([tool['function'] for tool in tools])}\n\n" if tools else ""
+    offer = f"Tools: {dumps([tool['function'] for tool in tools])}\n\n" if tools else ""
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
@@ -72,7 +76,7 @@ def tools_as_text(messages: list[Message], tools: list[Message]) -> list[Message
         if role == "user":
             content, offer = offer + content, ""
         calls = [
-            f"<tool_call>{_dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", [])
+            f"<tool_call>{dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", [])
         ]
         content = "\n".join(filter(None, [content, *calls]))
         if message["role"] == "tool" and spelled and spelled[-1]["role"] == "user":
@@ -83,39 +87,21 @@ def tools_as_text(messages: list[Message], tools: list[Message]) -> list[Message
     return spelled
 
 
-def _message(turn: dict[str, Any], what: str) -> Message:
-    # Arrow gives every message the keys of all, with None for those that it lacks.
-    rest = {key: value for key, value in turn.items() if value is not None}
-    speaker = str(rest.pop("role", rest.pop("from", ""))).strip().lower()
-    content = rest.pop("content", rest.pop("value", None))
-    calls = rest.pop("tool_calls", rest.pop("function_call", None))
-    if speaker not in ROLES:
-        raise RowError(f"{what} has the role '{speaker}'; known roles are {', '.join(ROLES)}")
-    if speaker == "function_call":
-        calls, content = content, None
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise RowError(f"{what} has a part that is not text; only text can be trained on")
-        content = "".join(part["text"] for part in content)
-    if calls := _listed(parsed(calls, f"the tool call in {what}")):
-        rest["tool_calls"] = [_function(call, f"the tool call in {what}") for call in calls]
-        content = content or ""
-    return {"role": ROLES[speaker], "content": as_text(content, f"the content of {what}"), **rest}
+def words_of(message: Message) -> Iterator[str]:
+    """The texts that a template must not lose."""
+
+    def within(value: Any) -> Iterator[str]:
+        if isinstance(value, str):
+            yield value
+        for item in (
+            [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+        ):
+            yield from within(item)
+
+    yield from (message["content"], message.get("reasoning", ""))
+    for call in message.get("tool_calls", ()):
+        yield from within([call["function"]["name"], call["function"].get("arguments")])
 
 
-def _function(entry: Any, what: str) -> Message:
-    wrapped = isinstance(entry, dict) and "function" in entry
-    function = entry["function"] if wrapped else entry
-    if not isinstance(function, dict) or "name" not in function:
-        raise RowError(f"{what} must be an object with a name, not {entry!r:.60}")
-    if "arguments" in function:
-        function = function | {"arguments": parsed(function["arguments"], f"'arguments' of {what}") or {}}
-    return (entry if wrapped else {}) | {"type": "function", "function": function}
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -2,16 +2,21 @@
 
 import numpy as np
 
+from deca_ds.data.config import Holding
 from deca_ds.data.examples import Examples
 from deca_ds.errors import DataError
 
 HELD_OUT_SHARE, HELD_OUT_MOST, VALIDATION_MOST = 0.05, 1000, 256
 
 
-def hold_out(examples: Examples, seed: int, most: int = HELD_OUT_MOST) -> tuple[Examples, Examples]:
-    """(training, evaluation): a random 5% of the rows for evaluation, at least 1 and at `most`."""
+def hold_out(
+    examples: Examples, seed: int, most: int = HELD_OUT_MOST, by: Holding = "inputs"
+) -> tuple[Examples, Examples]:
+    """(training, evaluation): a random 5% of the inputs for evaluation, at least 1 and at `most`."""
     # By row of the file, so that the turns of one conversation stay on one side.
-    lines = examples.lines
+    lines = _first_like(examples) if by == "inputs" else examples.lines
+    if len(np.unique(lines)) < 2:  # copies of one input can only be divided
+        lines = examples.lines
     rows = np.unique(lines)
     if len(rows) < 2:
         raise DataError(
@@ -22,17 +27,26 @@ def hold_out(examples: Examples, seed: int, most: int = HELD_OUT_MOST) -> tuple[
     return examples.select(~held), examples.select(held)
 
 
+def _first_like(examples: Examples) -> np.ndarray:
+    """For each example, the first line whose last example has the input that its own line's has."""
+    lines, row_of = np.unique(examples.lines, return_inverse=True)
+    last = np.zeros(len(lines), np.int64)
+    np.maximum.at(last, row_of, np.arange(len(examples)))
+    _, first, group_of = np.unique(examples.inputs[last], return_index=True, return_inverse=True)
+    return np.asarray(lines[first[group_of]][row_of])
+
+
 def set_aside(
-    examples: Examples, evaluation: Examples | None, seed: int, validates: bool
+    examples: Examples, evaluation: Examples | None, seed: int, validates: bool, by: Holding
 ) -> tuple[Examples, Examples, Examples]:
     """(training, evaluation, validation) of one file. The rows that choose a model are never a given `evaluation`."""
     if evaluation is None:
-        examples, evaluation = hold_out(examples, seed)
+        examples, evaluation = hold_out(examples, seed, by=by)
         some = np.random.default_rng([seed, 4]).permutation(len(evaluation))[: VALIDATION_MOST * validates]
         return examples, evaluation, evaluation.select(np.sort(some))
     if not validates or len(np.unique(examples.lines)) < 2:
         return examples, evaluation, examples.select(slice(0))
-    examples, validation = hold_out(examples, seed, VALIDATION_MOST)
+    examples, validation = hold_out(examples, seed, VALIDATION_MOST, by)
     return examples, evaluation, validation
 
 

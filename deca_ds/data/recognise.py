@@ -5,9 +5,10 @@ from dataclasses import replace
 from string import Formatter
 
 from deca_ds.data.config import DataConfig, Kind
+from deca_ds.data.fields import BOOKKEEPING, REASONING, weighty
 from deca_ds.data.labels import parse_names
 from deca_ds.data.rows import RowError, column_name
-from deca_ds.data.shapes import Shape
+from deca_ds.data.shapes import EXTRAS, PAIR, Shape
 from deca_ds.errors import ConfigError
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -21,8 +22,7 @@ TEXTS = (
     *("sentence", "sentence1", "sentence2", "text", "text1", "text2", "description", "content", "body"),
     *("review", "tweet", "comment", "message"),
 )
-BOOKKEEPING = ("id", "idx", "index", "unnamed:_0", "url", "source", "date", "timestamp", "meta", "metadata")
-EXTRAS = ("system", "tools", "history")
+RATINGS = ("label", "kto_tag")
 
 _NEEDS: dict[Kind, str] = {
     "labelled": "a label column (--label-column) and text (--text-columns)",
@@ -30,17 +30,28 @@ _NEEDS: dict[Kind, str] = {
     "instruction": "a question (--text-columns) and an answer (--answer-column)",
     "chat": "a column of messages (--text-columns)",
     "text": "a column of text (--text-columns)",
+    "pairs": "the columns 'chosen' and 'rejected'",
+    "rated": "a prompt (--text-columns), an answer (--answer-column) and true or false (--label-column)",
 }
 _APPLIES: dict[str, tuple[Kind, ...]] = {
-    "label_column": ("labelled",),
+    "label_column": ("labelled", "rated"),
     "label_names": ("labelled",),
-    "answer_column": ("completion", "instruction", "chat"),
-    "template": ("labelled", "completion"),
+    "answer_column": ("completion", "instruction", "chat", "rated"),
+    "template": ("labelled", "completion", "pairs", "rated"),
 }
 
 
 def recognise(names: Collection[str], config: DataConfig, nested: Collection[str] = ()) -> Shape:
     """`names` are the columns, and `nested` those among them that hold lists."""
+    ignored = tuple(map(column_name, config.ignore or ()))
+    names = [name for name in names if name not in ignored]
+    shape = _recognise(names, config, nested)
+    # Whoever has chosen the columns has looked at the others.
+    chosen = config.text_columns or config.template or "*" in ignored
+    return replace(shape, ignored=ignored, unusable=() if chosen else tuple(weighty(unused(names, shape))))
+
+
+def _recognise(names: Collection[str], config: DataConfig, nested: Collection[str]) -> Shape:
     template, columns = _parse_template(config.template) if config.template else (None, ())
     columns = columns or tuple(map(column_name, config.text_columns or ()))
     answer = column_name(config.label_column or config.answer_column or "") or None
@@ -55,6 +66,8 @@ def recognise(names: Collection[str], config: DataConfig, nested: Collection[str
     for setting, kinds in _APPLIES.items():
         if getattr(config, setting) and kind not in kinds:
             raise RowError(f"--{setting.replace('_', '-')} does not apply to data of the shape '{kind}'")
+    if kind in ("pairs", "rated"):
+        return _preferences(kind, names, columns, template, config)
     if kind == "labelled":
         answer = answer or ("label" if "label" in free else _only(LABELS, free, "--label-column"))
     elif kind != "text" and (kind != "chat" or not _among(CONVERSATIONS, names)):
@@ -69,19 +82,46 @@ def recognise(names: Collection[str], config: DataConfig, nested: Collection[str
     return shape
 
 
-def unused(names: Collection[str], shape: Shape) -> list[str]:
-    read = (
-        *shape.columns,
-        shape.answer,
-        *BOOKKEEPING,
-        *(EXTRAS if shape.kind in ("chat", "instruction") else ()),
+def _preferences(
+    kind: Kind, names: Collection[str], columns: tuple[str, ...], template: str | None, config: DataConfig
+) -> Shape:
+    answer = rating = None
+    conversations = _among(CONVERSATIONS, names)[:1]
+    if kind == "rated":
+        rating = column_name(config.label_column or "") or _only(RATINGS, names, "--label-column")
+        answer = column_name(config.answer_column or "") or _only(ANSWERS, names, "--answer-column")
+    # Beside 'prompt', a column of messages is a copy of the chosen conversation.
+    questions = _text_columns("instruction", [name for name in names if name in (*QUESTIONS, *CONTEXTS)])
+    columns = columns or (conversations if kind == "rated" and not answer else questions or conversations)
+    complete = (
+        set(PAIR) <= set(names) if kind == "pairs" else rating and columns and (answer or conversations)
     )
-    return [name for name in names if name not in read]
+    if not complete:
+        raise RowError(f"data of the shape '{kind}' needs {_NEEDS[kind]}")
+    return Shape(kind, columns, answer, template, rating=rating)
+
+
+def unused(names: Collection[str], shape: Shape) -> list[str]:
+    conversing = shape.kind in ("chat", "instruction", "pairs", "rated") and not shape.template
+    read = {*shape.columns, shape.answer, shape.rating, *shape.ignored, *BOOKKEEPING}
+    read |= {*(EXTRAS if conversing else ()), *(PAIR if shape.kind == "pairs" else ())}
+    read -= {"history"} if shape.kind == "chat" else set()
+    return [
+        name for name in names if name not in read and not (shape.kind == "instruction" and name in REASONING)
+    ]
 
 
 def _kind(
     names: Collection[str], columns: Sequence[str], config: DataConfig, nested: Collection[str]
 ) -> Kind:
+    chosen = config.label_column or config.answer_column or config.label_names
+    if set(PAIR) <= set(names) and not chosen:
+        return "pairs"
+    answered = _among(("completion", *CONVERSATIONS), names) or (
+        "kto_tag" in names and _among(ANSWERS, names)
+    )
+    if answered and _among(RATINGS, names) and not chosen:
+        return "rated"
     if config.label_column or (config.label_names and not config.answer_column):
         return "labelled"
     if any(name in nested for name in columns or ("prompt",)) or _among(CONVERSATIONS, columns or names):
@@ -90,7 +130,9 @@ def _kind(
     if config.answer_column or (_among(ANSWERS, free) and (columns or _among(QUESTIONS, names))):
         if "label" in free and not config.answer_column:
             raise RowError(
-                "there is both an answer and a label; choose with --answer-column or --label-column"
+                "there is both an answer and a label; choose with --answer-column or --label-column, "
+                "or add --shape rated if "
+                "the label says whether the answer is good"
             )
         verbatim = "completion" in free and _among(QUESTIONS, columns or names) == ("prompt",)
         return "completion" if config.template or verbatim else "instruction"

@@ -4,8 +4,8 @@ __lazy_modules__ = ["deca_ds.data.encoding", "deca_ds.data.examples"]
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, Self
 
 import pyarrow as pa
@@ -14,9 +14,9 @@ from deca_ds.data.config import DataConfig
 from deca_ds.data.encoding import encode
 from deca_ds.data.examples import Examples
 from deca_ds.data.labels import LabelSet
-from deca_ds.data.readers import Reader, open_reader, reading
+from deca_ds.data.readers import Reader, open_reader
 from deca_ds.data.recognise import recognise, unused
-from deca_ds.data.rows import MAX_LINE, RowError, Rows
+from deca_ds.data.rows import MAX_BYTES, MAX_LINE, RowError, Rows, reading, too_large
 from deca_ds.data.scratch import digest, shared_table
 from deca_ds.data.shapes import Shape
 from deca_ds.data.validated import Validated
@@ -25,23 +25,26 @@ from deca_ds.errors import DataError
 log = logging.getLogger("deca_ds")
 
 FIRST_ROWS = 1000
-MAX_BYTES = 16 * 2**30
 # Bounds on a record batch, and so on the memory that reading and tokenizing take.
 BATCH_ROWS, BATCH_CHARACTERS = 4096, 2**19
 SCHEMA = pa.schema({"line": pa.int64(), "text": pa.string(), "answer": pa.string()})
+_COLUMNS = pa.schema({"name": pa.string(), "nested": pa.bool_()})
 
 
 def check(path: str | os.PathLike[str], config: DataConfig) -> Shape:
     """Raise a `DataError` unless the file exists and its first rows are usable. Imports no torch.
 
-    `.kind` of the result is "labelled", "completion", "instruction", "chat" or "text", and `str()` of it
-    names the columns too.
+    `str()` of the result names its kind and its columns. Columns that only later rows have may yet change it.
     """
     name = os.fspath(path)
     with reading(name):
         reader = _reader(name, config)
-        shape, rows, _ = _start(name, reader, config)
-        for _ in _validated(name, reader, shape, islice(rows, FIRST_ROWS), whole=False):
+        first = list(islice(reader.rows(), FIRST_ROWS))
+        try:
+            shape = _shape(name, _columns(first), config)
+        except DataError:
+            shape = _shape(name, _columns(reader.rows() if reader.ragged else first), config)
+        for _ in _validated(name, reader, shape, iter(first), whole=False):
             pass
     return shape
 
@@ -54,18 +57,25 @@ class Source(Validated):
         """Read a file, a saved `datasets` folder or a Hub name. A bad row is a `DataError` with its line."""
         name = os.fspath(path)
 
-        def build() -> Iterator[pa.RecordBatch]:
+        def columns() -> Iterator[pa.RecordBatch]:
             with reading(name):
-                shape, rows, ignored = _start(name, reader, config)
-                if ignored:
-                    log.warning("%s is read as %s; not used: %s", name, shape, ", ".join(ignored))
-                for batch in _batched(_validated(name, reader, shape, rows, whole=True)):
+                found = _columns(islice(reader.rows(), None if reader.ragged else FIRST_ROWS))
+            yield pa.record_batch([list(found), list(found.values())], schema=_COLUMNS)
+
+        def build() -> Iterator[pa.RecordBatch]:
+            if ignored := unused(names, shape):
+                log.warning("%s is read as %s; not used: %s", name, shape, ", ".join(ignored))
+            with reading(name):
+                for batch in _batched(_validated(name, reader, shape, reader.rows(), whole=True)):
                     yield pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA)
 
         with reading(name):
             reader = _reader(name, config)
-            key = digest(list(reader.digests()), os.path.splitext(name)[1], config)
-            shape = _start(name, reader, config)[0]
+            key = digest(list(reader.digests()), [file.suffixes[-2:] for file in reader.files], config)
+        names = dict(
+            zip(*shared_table(digest(key, "columns"), _COLUMNS, columns).to_pydict().values(), strict=True)
+        )
+        shape = _shape(name, names, config)
         return cls(name, config, shape, reader, shared_table(key, SCHEMA, build), key)
 
     def encode(
@@ -88,27 +98,28 @@ def _reader(name: str, config: DataConfig) -> Reader:
             return False
         return True
 
-    reader = open_reader(name, is_header, class_names=not config.label_names)
+    reader = open_reader(name, config, is_header)
     if sum(file.stat().st_size for file in reader.files) > MAX_BYTES:
-        raise DataError(
-            f"{name} is over the limit of {MAX_BYTES // 2**30} GiB; give each client a part of it"
-        )
+        raise too_large(name)
     return reader
 
 
-def _start(name: str, reader: Reader, config: DataConfig) -> tuple[Shape, Rows, list[str]]:
-    """The shape, all rows, and the columns that the shape leaves unused."""
-    rows = reader.rows()
-    first = list(islice(rows, FIRST_ROWS))
-    if not first:
+def _columns(rows: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, bool]:
+    """Each with whether it holds lists."""
+    found: dict[str, bool] = {}
+    for _, row in rows:
+        if not found.keys() >= row.keys():
+            found |= {name: isinstance(value, list) for name, value in row.items() if name not in found}
+    return found
+
+
+def _shape(name: str, columns: dict[str, bool], config: DataConfig) -> Shape:
+    if not columns:
         raise DataError(f"{name} has no rows")
-    names = list(dict.fromkeys(column for _, row in first for column in row))
-    nested = [column for column, value in first[0][1].items() if isinstance(value, list)]
     try:
-        shape = recognise(names, config, nested)
+        return recognise(columns, config, [column for column, nested in columns.items() if nested])
     except RowError as error:
-        raise DataError(f"{name} has the columns {', '.join(map(repr, names)):.300}: {error}") from None
-    return shape, chain(first, rows), unused(names, shape)
+        raise DataError(f"{name} has the columns {', '.join(map(repr, columns)):.300}: {error}") from None
 
 
 def _validated(
@@ -125,12 +136,12 @@ def _validated(
                 labels.add(answer)
                 last_lines[answer] = line
         except RowError as error:
-            raise DataError(f"{name}, {reader.unit} {line}: {error}") from None
+            raise DataError(f"{name}, {reader.place(line)}: {error}") from None
         except UnicodeEncodeError:
-            raise DataError(f"{name}, {reader.unit} {line}: half of a surrogate pair; remove it") from None
+            raise DataError(f"{name}, {reader.place(line)}: half of a surrogate pair; remove it") from None
         yield line, text, answer
     if whole and (strays := labels.strays()):
-        places = ", ".join(f"{label!r} ({reader.unit} {last_lines[label]})" for label in strays)
+        places = ", ".join(f"{label!r} ({reader.place(last_lines[label])})" for label in strays)
         log.warning("%s: these labels have one row each, and count as classes: %.300s", name, places)
 
 

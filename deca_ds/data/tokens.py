@@ -15,6 +15,8 @@ class Draft(NamedTuple):
     supervised: list[bool]
     label: int = -1
     truncated: bool = False
+    #: In a pair, where the rejected answer's own copy of the prompt begins.
+    second: int = 0
 
 
 class Tokens:
@@ -70,14 +72,19 @@ def shorten(prompt: Ids, room: int) -> Ids:
     return prompt[: room // 2] + prompt[len(prompt) - (room - room // 2) :]
 
 
-def fitted(draft: Draft, limit: int) -> Draft:
-    """At most `limit` tokens, of which the answer keeps at least half if it needs them."""
-    if len(draft.ids) <= limit:
+def fitted(draft: Draft, limit: int, longest: int = 0) -> Draft:
+    """At most `limit` tokens, of which the answer keeps at least half if it needs them.
+
+    Two answers keep the same prompt if each is given the length of the `longest` draft.
+    """
+    alike, longest = bool(longest), max(longest, len(draft.ids))
+    if longest <= limit:
         return draft
     start = draft.supervised.index(True)
-    kept = min(len(draft.ids) - start, max(limit - start, limit // 2))
+    room = min(longest - start, max(limit - start, limit // 2))
+    kept = min(room, len(draft.ids) - start)
     while not draft.supervised[start + kept - 1]:
         kept -= 1
-    prompt, rest = shorten(draft.ids[:start], limit - kept), slice(start, start + kept)
+    prompt, rest = shorten(draft.ids[:start], limit - (room if alike else kept)), slice(start, start + kept)
     supervised = [False] * len(prompt) + draft.supervised[rest]
     return draft._replace(ids=prompt + draft.ids[rest], supervised=supervised, truncated=True)

@@ -23,6 +23,10 @@ class Validated:
     def __len__(self) -> int:
         return self.table.num_rows
 
+    def place(self, line: int) -> str:
+        """Of an example."""
+        return f"window {line}" if self.shape.kind == "text" else self.reader.place(line)
+
     @property
     def labels(self) -> list[str] | None:
         """This file's labels, sorted, under their names if names were given. None for other shapes."""

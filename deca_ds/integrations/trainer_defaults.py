@@ -7,7 +7,7 @@ from typing import Any
 from deca_ds.adapters.factors import adaptable
 from deca_ds.algorithm.schedule import warm_up_steps
 from deca_ds.checkpoint import disk
-from deca_ds.config import DecaConfig, read_json
+from deca_ds.config import PREFERENCE_SCALE, DecaConfig, read_json
 from deca_ds.model_status import status_of
 from deca_ds.optimizer.rates import Scale
 
@@ -27,8 +27,10 @@ def choose_defaults(
             else None
         )
     config = DecaConfig.parse({"preset": given.get("preset", "default")})
+    prefers = {"DPOConfig", "KTOConfig"} & {kind.__name__ for kind in type(args).__mro__}
+    scale = given.get("lr_scale") or (PREFERENCE_SCALE if prefers else 1)
     ours = {
-        "learning_rate": config.lr or Scale.of(model).block_rate(_has_adapters(model, given)),
+        "learning_rate": config.lr or scale * Scale.of(model).block_rate(_has_adapters(model, given)),
         "adam_beta1": config.betas[0],
         "max_grad_norm": config.max_grad_norm,
     }

@@ -26,7 +26,7 @@ _ADAPTERS = 0.025
 INPUT_SHARE = 1 / 4
 _SAMPLED = 15
 #: The settings that follow from the model.
-FITTED = {"lr", "adapter_rank", "adapter_lr"}
+FITTED = {"lr", "lr_scale", "adapter_rank", "adapter_lr"}
 
 
 class Scale(NamedTuple):
@@ -58,12 +58,12 @@ class Scale(NamedTuple):
 
     def fill(self, config: DecaConfig) -> DecaConfig:
         """With the rates that it leaves unset. One that suits a block alone would be too high for the adapters."""
-        default = self.block_rate(bool(config.rank))
+        default, scale = self.block_rate(bool(config.rank)), config.lr_scale or 1
         found: dict[str, Any] = {"adapter_rank": config.rank}
         if config.lr is None:
-            found |= {"lr": default, "lr_schedule": config.lr_schedule or "linear"}
+            found |= {"lr": _rounded(default * scale), "lr_schedule": config.lr_schedule or "linear"}
         if config.rank and config.adapter_lr is None:
-            share = 1 if config.lr is None else min(1, config.lr / default)
+            share = scale if config.lr is None else min(scale, config.lr / default)
             found["adapter_lr"] = _rounded(_ADAPTERS * self.rms) * share
         return config.model_copy(update=found)
 

@@ -46,7 +46,11 @@ class RealData:
         whole = {file: model.encode(source, labels) for file, source in sources.items()}
         parts = [
             set_aside(
-                whole[file], whole[run.eval_data[0]] if run.eval_data else None, run.seed, config.validates
+                whole[file],
+                whole[run.eval_data[0]] if run.eval_data else None,
+                run.seed,
+                config.validates,
+                run.hold_out,
             )
             for file in run.data
         ]

@@ -12,7 +12,13 @@ from deca_ds.report.runs import Comparison, Figure, Figures, Run, Summary
 from deca_ds.sites.attendance import as_text
 from deca_ds.training.comparison import verdict
 
-_SCORES = {"loss": "evaluation loss", "accuracy": "accuracy", "macro_f1": "macro-F1"}
+_SCORES = {
+    "loss": "evaluation loss",
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "preference_accuracy": "preference accuracy",
+    "margin": "margin",
+}
 _MOST_LABELS = 20
 _NONE = "\N{EN DASH}"
 

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from deca_ds.config import read_json
 from deca_ds.errors import ConfigError
@@ -20,9 +18,10 @@ from deca_ds.training import comparison, defaults, display
 from deca_ds.training.client_data import ClientData, load_data
 from deca_ds.training.config import TrainConfig
 from deca_ds.training.engines import Engine, engine_for
-from deca_ds.training.evaluation import evaluate, example_losses
+from deca_ds.training.evaluation import joined
 from deca_ds.training.model_sharing import fetch_model
 from deca_ds.training.output import Output
+from deca_ds.training.preferences import objective_for
 from deca_ds.training.pretrained import Pretrained
 from deca_ds.training.rank_run import record_of
 from deca_ds.training.resolve import resolve
@@ -74,9 +73,11 @@ class OwnSite:
                     result |= card.model_dump(include={"weights", "attendance"})
             result = self._first(result)
             dtype, data, scores = result.pop("dtype"), self._data(None), []
+            objective = objective_for(data.training, config.run.preference_beta, world)
             for model in (config.run.model, folder.model):
                 with self._loaded(model, dtype) as engine:
-                    scores.append(evaluate(engine.forward, data.evaluation, world).overall)
+                    objective.refer(engine.forward, data.evaluation)
+                    scores.append(objective.evaluate(engine.forward, data.evaluation, world).overall)
             summary = result | record_of(config) | {"eval_before": scores[0], "eval": scores[1]}
             summary |= {"site": read_site_file(config.run.site).name, "links": config.job.edges}
             summary |= {"examples": [len(data.training)], "prompt": data.training.description}
@@ -111,16 +112,18 @@ class OwnSite:
             "alone": RunFolder(home.path / ALONE).model,
             "together": home.model,
         }
+        objective = objective_for(examples, config.run.preference_beta, world)
+        share = examples.select(slice(world.shard, None, world.shards))
         for name, model in models.items():
             with self._loaded(model, dtype) as engine:
-                own = example_losses(
-                    engine.forward, examples.select(slice(world.shard, None, world.shards)), world
-                )
+                objective.refer(engine.forward, share)
+                own, counts = objective.scored(engine.forward, share, world)
                 answers[name] = samples.answers(engine.model, world.device, world.shards > 1)
-            losses[name] = self._joined(own, len(examples))
+            losses[name] = joined(own, len(examples), world)
+        counts, truth = joined(counts, len(examples), world), np.maximum(examples.classes, 0) * bool(labels)
         with self._output.claimed(world), world.together():
             if self._output.writes:
-                found = comparison.compare(losses, examples.targets, np.maximum(examples.classes, 0), labels)
+                found = comparison.compare(losses, counts, truth, labels)
                 found["samples"] = samples.described(**answers)
                 self._output.write(home.summary, summary | {"comparison": found})
                 display.compared(found)
@@ -141,13 +144,6 @@ class OwnSite:
         engine = engine_for(config, size, world, defaults.optimizer_settings(config))
         yield engine
         engine.optimizer.release()
-
-    def _joined(self, own: np.ndarray, count: int) -> np.ndarray:
-        """Every rank's rows in their places."""
-        whole = torch.zeros(count, own.shape[1], dtype=torch.float64)
-        whole[self._world.shard :: self._world.shards] = torch.from_numpy(own)
-        dist.all_reduce(whole)
-        return whole.numpy()
 
     def _first(self, value: Any) -> Any:
         return next(iter(self._world.gather(value).values()))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from deca_ds.data.examples import Examples
 from deca_ds.data.labels import all_labels
 from deca_ds.data.partition import set_aside, split
@@ -30,6 +32,8 @@ class ClientData:
     sizes: list[int]
     #: The number of evaluation examples of all clients.
     evaluated: int
+    #: How many of `held_out` have the input of a training example in this client's file.
+    copies: int
     #: Whether each client is scored on examples of its own.
     own_evaluation: bool
     #: Each client's examples of each label. Only for a split file: a private file's counts stay with it.
@@ -67,7 +71,10 @@ def load_data(
         labels = all_labels([*lists, *(source.labels for source in sources), *([labels] if labels else [])])
         parts = [pretrained.encode(source, labels) for source in sources]
         given = parts[1] if run.eval_data else None
-        training, evaluation, validation = set_aside(parts[0], given, run.seed, config.validates)
+        training, evaluation, validation = set_aside(
+            parts[0], given, run.seed, config.validates, run.hold_out
+        )
+        copies = int(np.isin(evaluation.inputs, training.inputs).sum())
 
     common_training, common_evaluation = (
         len(paths) == 1 and not world.site for paths in (run.data, run.eval_data or run.data)
@@ -112,6 +119,7 @@ def load_data(
         shown,
         sizes,
         evaluated,
+        copies,
         not common_evaluation,
         label_counts,
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings, read_json
-from deca_ds.data.config import DataConfig
+from deca_ds.data.config import OF_A_FILE, DataConfig, Holding
 from deca_ds.sites.job import Job
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -25,6 +25,9 @@ class RunConfig(Settings):
         None,
         min_length=1,
         description="One file, or one per client. Unset: 5% of the data, at most 1,000 rows.",
+    )
+    hold_out: Holding = Field(
+        "inputs", description="What is held out as a whole: all rows with one input, or each row by itself."
     )
     eval_every: int | None = Field(
         None,
@@ -82,6 +85,9 @@ class RunConfig(Settings):
     max_steps: Count | None = Field(None, description="Length in steps, or a limit on `passes` or `rounds`.")
     batch_size: Count = Field(8, description="Examples in a micro-batch, per rank.")
     gradient_accumulation_steps: Count = Field(1, description="Micro-batches in a step.")
+    preference_beta: float = Field(
+        0.1, gt=0, description="In DPO and KTO, how firmly the model is held to the one that it began as."
+    )
     dtype: Dtype | None = Field(
         None,
         description="Of the weights. Unset: bfloat16 where it is native and the model is wide, else float32.",
@@ -175,8 +181,8 @@ _PER_CLIENT = ("data", "eval_data", "shards", "sharding")
 #: What each site chooses for itself. A job fixes everything else; of the model, its content and not its place.
 SITE_SETTINGS = frozenset(
     "model data eval_data output overwrite resume save_every site compare_alone shards sharding deepspeed_config "  # noqa: SIM905
-    "timeout batch_size gradient_accumulation_steps activation_checkpointing cache_bytes".split()
-)
+    "timeout batch_size gradient_accumulation_steps activation_checkpointing cache_bytes hold_out".split()
+).union(OF_A_FILE)
 #: Each group of settings, with the fields that the run sets itself or restates.
 GROUPS: dict[str, tuple[type[Settings], frozenset[str]]] = {
     "run": (RunConfig, frozenset()),

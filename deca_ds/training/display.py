@@ -21,7 +21,13 @@ from deca_ds.world import World
 
 logger = logging.getLogger("deca_ds")
 
-_SCORES = {"loss": "loss", "accuracy": "accuracy", "macro_f1": "macro-F1"}
+_SCORES = {
+    "loss": "loss",
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "preference_accuracy": "preference accuracy",
+    "margin": "margin",
+}
 _MOST_LISTED = 8
 #: Between lines of a log at the most, and of a wait before it is logged.
 _LOG_SECONDS, _WAIT_SECONDS = 300, 3

@@ -15,6 +15,7 @@ from deca_ds.fast import FastStep, fast_step
 from deca_ds.optimizer import DECA
 from deca_ds.training import zero_config
 from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.training.objective import Objective
 from deca_ds.training.pretrained import load_model
 from deca_ds.world import World
 
@@ -25,6 +26,7 @@ class Engine(ABC):
     forward: nn.Module
     optimizer: DECA
     fast: FastStep
+    objective: Objective = Objective()
     #: DeepSpeed's, under float16.
     _scaler: Any = None
 
@@ -39,11 +41,11 @@ class Engine(ABC):
             setattr(self._scaler, name, value)
 
     def step(self, batch: Step) -> Tensor:
-        """Train on the client's batch. Returns this rank's part of the mean loss per supervised token."""
-        losses, world = [], self.optimizer.world
+        """Train on the client's batch. Returns this rank's part of the client's loss."""
+        losses, world, parts = [], self.optimizer.world, self.objective.losses(self.forward, batch)
         for micro_batch in batch.micro_batches:
             try:
-                loss = self.forward(**micro_batch, num_items_in_batch=batch.supervised).loss
+                loss = next(parts)
                 # The parts add up to the client's loss, but gradients are averaged over its ranks.
                 self._backward(loss * world.shards, last=micro_batch is batch.micro_batches[-1])
             except torch.OutOfMemoryError:

@@ -60,7 +60,9 @@ def train_steps(
 
     def save(*, stop: bool = False, best: bool = False) -> None:
         progress.loss_scaling = engine.loss_scaling
-        saver.save(asdict(progress), engine.fast.cache.state_dict(), best=best)
+        saver.save(
+            asdict(progress), engine.fast.cache.state_dict() | engine.objective.state_dict(), best=best
+        )
         if stop:
             saver.close()
             with world.together():  # so that one rank says it
@@ -84,7 +86,7 @@ def train_steps(
         while (step := optimizer.steps + 1) <= progress.steps and not stalled():
             block = optimizer.blocks[optimizer.schedule.at(step - 1).block]
             _seed_dropout(run.seed, world, step)
-            batch = batches.at(-(-progress.examples // batches.size))
+            batch = engine.objective.batch(batches, -(-progress.examples // batches.size))
             progress.examples += batches.size  # first, since a site that waits saves within the step
             journal.record(step, engine.step(batch), batch.tokens)
 

@@ -63,8 +63,11 @@ class Pretrained:
         answers = examples.choices.answers if examples.choices else ()
         highest = max([compute.max(compute.list_flatten(examples.table["ids"])).as_py(), *map(max, answers)])
         if highest >= self.vocabulary:
-            unit = "window" if source.shape.kind == "text" else source.reader.unit
-            users = (f"{unit} {line}" for i, line in enumerate(examples.lines) if highest in examples[i].ids)
+            users = (
+                source.place(line)
+                for i, line in enumerate(examples.lines)
+                if any(highest in part.ids for part in examples.parts(i))
+            )
             raise DataError(
                 f"{source.name}, {next(users, 'a label')}: the tokenizer gives the token "
                 f"{self.tokenizer.convert_ids_to_tokens(highest)!r} (number {highest}), and the model has only "

@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,13 @@ from deca_ds.training.client_data import load_data
 from deca_ds.training.config import TrainConfig
 from deca_ds.training.divergence import Divergence, has_sound_weights
 from deca_ds.training.engines import Engine
-from deca_ds.training.evaluation import Scores, evaluate
+from deca_ds.training.evaluation import Scores
 from deca_ds.training.interrupts import Interrupts
 from deca_ds.training.journal import Journal, Totals
 from deca_ds.training.launch import start_time
 from deca_ds.training.loop import Progress, train_steps
 from deca_ds.training.output import Output
+from deca_ds.training.preferences import objective_for
 from deca_ds.training.pretrained import Pretrained, base_weights
 from deca_ds.training.samples import Samples
 from deca_ds.training.stored_settings import card_of, to_store
@@ -43,7 +44,7 @@ from deca_ds.world.agreement import digest, require_same
 logger = logging.getLogger("deca_ds")
 
 #: Hosts may be given different commands. These settings decide how long and how all clients learn.
-_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting")
+_COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting", "preference_beta")
 
 #: The optimizer checks the blocks itself. A graph goes by its fingerprint, and the weighting by what it gives.
 _FREE_ON_RESUME = (saving.FREE | {"weighting"}) - {"seed"}
@@ -69,6 +70,12 @@ class RankRun:
         }
         require_same(world, "their runs", common, remedy, sites=True)
         self.data = load_data(config, pretrained, world, labels)
+        self._copies = world.transport.gather_clients(self.data.copies)
+        if any(self._copies) and world.is_leader:
+            logger.warning(
+                f"Up to {max(self._copies):,} of a client's evaluation examples have the input of one of its training "
+                "examples, so the scores are too kind."
+            )
         self.batches = Batches(
             self.data.training,
             run.batch_size,
@@ -77,7 +84,10 @@ class RankRun:
             run.gradient_accumulation_steps,
             run.seed,
         )
-        self.engine = make_engine(defaults.optimizer_settings(config))
+        objective = objective_for(self.data.training, run.preference_beta, world)
+        settings = defaults.optimizer_settings(config)
+        self.engine = make_engine(settings | {"lr_scale": settings["lr_scale"] or objective.lr_scale})
+        self.engine.objective = objective
         self.optimizer = self.engine.optimizer
         self.config = defaults.with_rates(config, self.optimizer)
         self.optimizer.check_weights()
@@ -122,7 +132,7 @@ class RankRun:
                 progress.answers_before = self._answers()
             if run.save_every != 0 or run.eval_every:
                 # Holds no weights yet. It tells a kill before the first real save from a folder that is lost.
-                saver.save(asdict(progress), {}, best=bool(run.eval_every))
+                saver.save(asdict(progress), self.engine.objective.state_dict(), best=bool(run.eval_every))
 
         journal = Journal(self.optimizer, output, progress.totals, self._divergence.note_losses)
         train_steps(
@@ -195,10 +205,21 @@ class RankRun:
                 fast_step(self.engine.model, frozen_int8=True)
         if run.cache_bytes is None and not defaults.repeats_in_a_round(optimizer.schedule, self.batches):
             fast_step(self.engine.model, cache_bytes=0)
+        # While the model is still the one that the run began with.
+        objective, kept = self.engine.objective, checkpoint.cache() if checkpoint else {}
+        with self._timed("reference scores") if objective.has_reference else nullcontext():
+            objective.take_state(kept)
+            objective.refer(self.engine.forward, self.data.evaluation, self.data.validation)
+            objective.prepare(
+                self.engine.forward,
+                self.batches,
+                progress.examples,
+                progress.steps - (checkpoint.step if checkpoint else 0),
+            )
         if checkpoint is not None:
             with world.together():
                 checkpoint.restore(optimizer)
-            self.engine.fast.load_cache(checkpoint.cache())
+            self.engine.fast.load_cache(kept)
             self.engine.loss_scaling = progress.loss_scaling
             saver.continue_from(checkpoint.folder, checkpoint.names, progress.best)
         if run.resume:
@@ -215,6 +236,7 @@ class RankRun:
         return (
             run.model_dump(include={"clients", "dtype", "freeze_embeddings", "frozen_int8"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
+            | {"preference_beta": run.preference_beta if self.engine.objective.has_reference else None}
             | {"adapter_rank": optimizer.config.rank or None}
             # A site's weight depends on which other sites there are, and that may change.
             | {"client_weight": 1.0 if run.site else self._share}
@@ -268,6 +290,7 @@ class RankRun:
             "eval": scores.overall,
             "eval_clients": scores.clients if self.data.own_evaluation else None,
             "eval_before": progress.eval_before,
+            "eval_copies": self._copies,
             "examples": world.transport.gather_clients(len(self.data.training)),
             "label_counts": self.data.label_counts,
             "passes": world.transport.gather_clients(progress.examples / len(self.data.training)),
@@ -284,7 +307,7 @@ class RankRun:
 
     def _evaluate(self) -> Scores:
         with self._timed("evaluation"):
-            scores = evaluate(self.engine.forward, self.data.evaluation, self.world)
+            scores = self.engine.objective.evaluate(self.engine.forward, self.data.evaluation, self.world)
         self.output.monitors.record(self.optimizer.steps, {"eval": scores.overall})
         return scores
 

@@ -22,7 +22,9 @@ _GROUP_OF = {
     if name not in hidden
 }
 #: Of the run's own settings, those that a resume may not change. The length, the batch and the ranks may.
-_KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed", "eval_every"}
+_KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed", "eval_every", "hold_out", "preference_beta"}
+#: What format 1 did, which had no settings for it.
+_FORMAT_1 = {"hold_out": "rows", "ignore": ["*"]}
 
 
 def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
@@ -76,7 +78,7 @@ def began_with(run: RunConfig) -> dict[str, Any]:
     """The settings of the run that is to be resumed, if this host has them. Every format spells all of them out."""
     home = RunFolder(run.output)
     folders = (folder for folder in (home.successor, home) if run.resume and folder.wrote(folder.settings))
-    return next((read_json(folder.settings) for folder in folders if folder.saved()), {})
+    return next((_FORMAT_1 | read_json(folder.settings) for folder in folders if folder.saved()), {})
 
 
 def continuing(

@@ -4,12 +4,13 @@ __lazy_modules__ = [
     "transformers.utils",
     "deca_ds.fast",
     "deca_ds.training.defaults",
-    "deca_ds.training.evaluation",
+    "deca_ds.training.preferences",
     "deca_ds.training.pretrained",
     "deca_ds.world",
     "deca_ds.world.devices",
 ]
 
+import gc
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -26,8 +27,9 @@ from deca_ds.data.labels import all_labels
 from deca_ds.data.source import Source
 from deca_ds.errors import ConfigError
 from deca_ds.fast import fast_step
+from deca_ds.training.config import RunConfig
 from deca_ds.training.defaults import dtype_for, has_native_bfloat16
-from deca_ds.training.evaluation import evaluate
+from deca_ds.training.preferences import objective_for
 from deca_ds.training.pretrained import Pretrained, load_weights
 from deca_ds.training.run_folder import RunFolder
 from deca_ds.training.stored_settings import card_of
@@ -45,11 +47,17 @@ _DISPLACES = {
 }
 
 
-def score(model_name: str, file: str, settings: dict[str, Any]) -> dict[str, float]:
+def score(
+    model_name: str, file: str, settings: dict[str, Any], reference: str | None = None
+) -> dict[str, float]:
     """A model that a run saved is prompted as it was trained, with that run's labels and dtype."""
     card = card_in(model_name)
     trained, prompt, dtype = (card.data, card.prompt, card.settings.get("dtype")) if card else ({}, {}, None)
-    kept = DataConfig.model_fields.keys() - set().union(*(_DISPLACES.get(name, ()) for name in settings))
+    kept = (
+        DataConfig.model_fields.keys()
+        - {"encoding", "sheet"}
+        - set().union(*(_DISPLACES.get(name, ()) for name in settings))
+    )
     source = Source.open(
         file, DataConfig.parse({name: trained[name] for name in kept & trained.keys()} | settings)
     )
@@ -64,13 +72,27 @@ def score(model_name: str, file: str, settings: dict[str, Any]) -> dict[str, flo
     )
 
     device = claim(0)
-    model = load_weights(
-        model_name, dtype or dtype_for(pretrained.hidden_size, has_native_bfloat16(device))
-    ).to(device)
-    fast_step(model)
+    dtype = dtype or dtype_for(pretrained.hidden_size, has_native_bfloat16(device))
+
+    def loaded(name: str) -> Any:
+        return fast_step(load_weights(name, dtype).to(device)).model
+
     (world,) = local_worlds(1, device)
     try:
-        return evaluate(model, examples, world).overall
+        beta = (card.settings if card else {}).get(
+            "preference_beta", RunConfig.model_fields["preference_beta"].default
+        )
+        objective = objective_for(examples, beta, world)
+        if reference and not objective.has_reference:
+            raise ConfigError(f"--reference is for preferences, and {file} has none; drop it")
+        if objective.has_reference:
+            if not (reference := reference or (card.base_model if card and card.base_on_hub else None)):
+                raise ConfigError(
+                    "preferences are scored against the model that the run began with; give --reference"
+                )
+            objective.refer(loaded(reference), examples)
+            gc.collect()
+        return objective.evaluate(loaded(model_name), examples, world).overall
     finally:
         world.close()
 

@@ -1,5 +1,6 @@
 """A run's settings as its folder and its model keep them. Only the folder's copy names any path."""
 
+import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ def to_store(config: TrainConfig) -> dict[str, Any]:
 
     def absolute(name: str) -> str:
         path = Path(name).expanduser()
-        if path.is_absolute() or not path.exists():
+        if path.is_absolute() or not (path.exists() or glob.glob(str(path), recursive=True)):
             return name
         # A file that is a link keeps its own name, whose suffix says what it holds.
         return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)

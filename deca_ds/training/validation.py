@@ -10,7 +10,6 @@ import torch
 
 from deca_ds.data.examples import Examples
 from deca_ds.training.engines import Engine
-from deca_ds.training.evaluation import example_losses
 
 #: Evaluations without a new best, after which a run of no chosen length stops.
 PATIENCE = 4
@@ -23,8 +22,10 @@ def held_out_loss(engine: Engine, examples: Examples) -> float | None:
     """Of the agreed model, on all ranks' `examples`. Only the total leaves a client. Collective."""
     optimizer = engine.optimizer
     with nullcontext() if optimizer.config.signal == "exact" else optimizer.agreed():
-        losses = example_losses(engine.forward, replace(examples, choices=None), optimizer.world)
-    total, tokens = optimizer.total(torch.tensor([losses.sum(), examples.targets.sum()], dtype=torch.float64))
+        losses, counts = engine.objective.scored(
+            engine.forward, replace(examples, choices=None), optimizer.world
+        )
+    total, tokens = optimizer.total(torch.tensor([losses.sum(), counts.sum()], dtype=torch.float64))
     return float(total / tokens) if total.isfinite() else None
 
 

@@ -60,7 +60,7 @@ def test_a_held_out_conversation_gives_no_turn_to_training(tmp_path):
     rewriting = tiny_tokenizer(
         "{{ messages | length // 2 }}{% for m in messages %}{{ m.content }}{% endfor %}"
     )
-    examples = encoded(tmp_path, [{"messages": chat(*"abcdef")}] * 40, rewriting)
+    examples = encoded(tmp_path, [{"messages": chat(str(i), *"bcdef")} for i in range(40)], rewriting)
     training, held = hold_out(examples, 0)
     assert (len(training), len(held)) == (38 * 3, 2 * 3)
     assert not set(training.lines) & set(held.lines)

@@ -192,9 +192,9 @@ def test_a_reply_without_reasoning_is_not_trained_inside_an_open_thought(tmp_pat
 
 
 def test_a_template_that_drops_part_of_a_reply_is_refused(tmp_path):
-    tokenizer = tiny_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    tokenizer = tiny_tokenizer(CHATML.replace("m.content", "m.content.split('#')[-1]"))
     with pytest.raises(DataError, match=r"line 1: .*part of the assistant's reply"):
-        encoded(tmp_path, [{"messages": chat("q", "<think>why</think>a")}], tokenizer)
+        encoded(tmp_path, [{"messages": chat("q", "why#a")}], tokenizer)
 
 
 def test_examples_do_not_depend_on_the_date(tmp_path):
@@ -223,11 +223,12 @@ def test_tools_reach_a_template_that_knows_them_and_are_spelled_out_for_others(t
     template = (
         "{{ tools[0].function.name if tools }};{% for m in messages %}{{ m.role[0] }}>{{ m.content }}"
         "{{ m.tool_call_id }}"
-        "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.x }}){% endfor %}"
+        "{% for call in m.tool_calls %}"
+        "{{ call.function.name }}(x={{ call.function.arguments.x }}{{ call.function.arguments.at }}){% endfor %}"
         "<|end|>{% endfor %}{{ 'a>' if add_generation_prompt }}"
     )
     assert trained(tmp_path, [record], tiny_tokenizer(template)) == [
-        "f;u>q<|end|>a>[f(1)<|end|>]t>7call00000<|end|>a>[a<|end|>]"
+        "f;u>q<|end|>a>[f(x=1)<|end|>]t>7call00000<|end|>a>[a<|end|>]"
     ]
 
 

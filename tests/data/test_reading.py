@@ -128,7 +128,7 @@ def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch, name):
         ("a.json", '[{"text": "a"},\n 3]', "record 2: expected an object"),
         ("a.json", '[{"text": "a"},\n]', "line 1, column 15: not valid JSON.*trailing comma"),
         ("a.parquet", "not parquet", "cannot read"),
-        ("a.xlsx", "a", "unknown format"),
+        ("a.xls", "a", "unknown format"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -56,9 +56,9 @@ def test_private_text_goes_with_its_last_reader_or_after_a_kill_with_the_next(tm
     assert scratch.stat().st_mode & 0o777 == 0o700
     killed.kill()
     killed.communicate()
-    assert len(list(scratch.iterdir())) == 2
+    assert len(list(scratch.iterdir())) == 4
     first.communicate()
-    assert len(list(scratch.iterdir())) == 1
+    assert len(list(scratch.iterdir())) == 2
     last.communicate()
     assert not list(scratch.iterdir())
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import deca_ds
 from deca_ds.cli.main import main
@@ -112,3 +112,27 @@ def test_run_trains_an_unedited_script_under_the_launcher(tmp_path):
 def test_run_names_a_missing_script(capsys):
     assert main(["run", "--clients", "2", "nowhere.py"]) == 1
     assert "there is no script nowhere.py" in capsys.readouterr().err
+
+
+def dpo(inputs, output, stage, precompute):
+    world = deca_ds.init_distributed(2)
+    rows = [
+        {"prompt": f"{i} {i + 1}", "chosen": f" {i + 2}", "rejected": " 0"}
+        for i in range(8 + 8 * world.client)
+    ]
+    options = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "learning_rate": 1e-2, "bf16": False}
+    zero = config(stage, lr="auto") | {"gradient_clipping": "auto"}
+    arguments = DPOConfig(
+        str(output), deepspeed=zero, precompute_ref_log_probs=precompute, logging_steps=1, **options
+    )
+    trainer = DPOTrainer(str(inputs), args=arguments, train_dataset=datasets.Dataset.from_list(rows))
+    trainer.train()
+    trainer.save_model()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize(("stage", "precompute"), [(2, False), (3, False), (2, True)])
+def test_trl_s_dpo_trainer_on_two_clients(inputs, tmp_path, stage, precompute):
+    for losses in run_ranks(2 + 2 * (stage == 3), dpo, inputs, tmp_path, stage, precompute):
+        assert losses[0] == pytest.approx(0.6931, abs=1e-3) and losses[-1] < 0.68
+    assert same(saved(tmp_path), saved(tmp_path / "client-1")) and not unchanged(saved(tmp_path))
