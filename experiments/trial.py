@@ -65,7 +65,7 @@ class Trial:
             flags |= {"clients": 1, "dirichlet": None, "weighting": "equal"}
             flags |= {"batch_size": self.clients * flags["batch_size"]}
         assert scale.width
-        usual = scale.fill(resolve(flags).optimizer)
+        usual = scale.fill(resolve(flags).optimizer, flags["clients"])
         rates = {"lr": usual.lr, "adapter_lr": usual.adapter_lr}
         rates = rates if usual.rank else {"lr": float(f"{0.0025 / math.sqrt(scale.width):.1e}")}
         flags = {name: (rate or 0) * 2**self.doublings for name, rate in rates.items()} | flags

@@ -39,5 +39,7 @@ def unusable(name: str, where: str) -> RowError:
 
 def truth(value: Any, what: str) -> bool:
     if (found := _TRUTH.get(str(value).strip().lower())) is None:
-        raise RowError(f"{what} must be true or false, or 1 or 0, not {value!r:.60}")
+        raise RowError(
+            f"{what} must be true or false, or 1 or 0, not {value!r:.60}. If it means something else, --ignore it"
+        )
     return found

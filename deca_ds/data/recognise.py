@@ -47,7 +47,7 @@ def recognise(names: Collection[str], config: DataConfig, nested: Collection[str
     names = [name for name in names if name not in ignored]
     shape = _recognise(names, config, nested)
     # Whoever has chosen the columns has looked at the others.
-    chosen = config.text_columns or config.template or "*" in ignored
+    chosen = config.text_columns or config.template or config.label_column or "*" in ignored
     return replace(shape, ignored=ignored, unusable=() if chosen else tuple(weighty(unused(names, shape))))
 
 

@@ -197,7 +197,7 @@ class DECA(torch.optim.Optimizer):
         config = DecaConfig.parse({**earlier, **given})
         if self._own_rule or not factors.adaptable(self.shards.model, self._shapes, config.rank):
             config = config.model_copy(update={"adapter_rank": 0, "adapter_lr": None})
-        return self._scale.fill(config)
+        return self._scale.fill(config, self.world.clients)
 
     def _configure(self, config: DecaConfig) -> None:
         visits = self._visits

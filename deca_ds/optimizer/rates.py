@@ -22,6 +22,8 @@ from deca_ds.config import PRESETS, DecaConfig
 _ALONE, _BESIDE_ADAPTERS = 0.13, 0.02
 #: The rate of the adapters' output factors, in units of rms.
 _ADAPTERS = 0.025
+#: The sum of several clients' gradients is less noisy, and bears a rate that is higher by up to this.
+_MOST_GAIN = 2
 #: The rate of their input factors, as a share of that.
 INPUT_SHARE = 1 / 4
 _SAMPLED = 15
@@ -56,7 +58,7 @@ class Scale(NamedTuple):
             return float(PRESETS["paper"]["lr"])
         return _rounded((_BESIDE_ADAPTERS if adapters else _ALONE) * self.rms / math.sqrt(self.width))
 
-    def fill(self, config: DecaConfig) -> DecaConfig:
+    def fill(self, config: DecaConfig, clients: int = 1) -> DecaConfig:
         """With the rates that it leaves unset. One that suits a block alone would be too high for the adapters."""
         default, scale = self.block_rate(bool(config.rank)), config.lr_scale or 1
         found: dict[str, Any] = {"adapter_rank": config.rank}
@@ -64,7 +66,7 @@ class Scale(NamedTuple):
             found |= {"lr": _rounded(default * scale), "lr_schedule": config.lr_schedule or "linear"}
         if config.rank and config.adapter_lr is None:
             share = scale if config.lr is None else min(scale, config.lr / default)
-            found["adapter_lr"] = _rounded(_ADAPTERS * self.rms) * share
+            found["adapter_lr"] = _rounded(_ADAPTERS * self.rms * min(math.sqrt(clients), _MOST_GAIN)) * share
         return config.model_copy(update=found)
 
 

@@ -9,6 +9,7 @@ from deca_ds.errors import ConfigError, DataError
 from deca_ds.sites.job import read_site
 from deca_ds.training.config import TrainConfig, of_client
 from deca_ds.training.output import Output
+from deca_ds.training.resolve import began_with, continuing
 
 _ELSEWHERE = "If {} names it, start where that run was started, or give today's path with {}"
 
@@ -21,9 +22,10 @@ def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
         read_site(run.site, config.job)
     build_topology(run.topology, run.clients, run.seed)
     files = [of_client(paths, client) for client in clients for paths in (run.data, run.eval_data) if paths]
+    reading = continuing(config, began_with(run)).data
     for file in dict.fromkeys(files):
         try:
-            shape = check(file, config.data)
+            shape = check(file, reading)
         except DataError as error:
             if config.file and str(error).endswith("does not exist"):
                 raise DataError(

@@ -16,6 +16,8 @@ from deca_ds.world import World
 class Objective:
     """The mean cross-entropy of the supervised tokens. Whatever takes a model is collective across all clients."""
 
+    #: What a run says of it, unless it is the usual one.
+    title: str | None = None
     #: On the default rates.
     lr_scale: float | None = None
     #: Whether it compares with the model that the run began with.

@@ -49,7 +49,7 @@ class Preferences(Objective, ABC):
         if len(self._training) != len(examples):
             self._training = torch.full((len(examples), 2), math.nan)
         needed = torch.arange(len(examples))
-        if batches.passes(steps) < 2:
+        if batches.passes(steps) < 2 and not world.site:  # a site may have to go back
             needed = torch.tensor(np.unique([batches.indices(first + step) for step in range(steps)])).long()
         needed = needed[self._training[needed, 0].isnan()]
         own = needed[world.shard :: world.shards].tolist()
@@ -112,6 +112,8 @@ class Preferences(Objective, ABC):
 class Dpo(Preferences):
     """loss = -log sigmoid(r(chosen) - r(rejected)). The fast step computes their common prompt once."""
 
+    title = "DPO: chosen answers over rejected ones"
+
     def batch(self, batches: Batches, number: int) -> Step:
         return self._step(batches, number, lambda hand: {})
 
@@ -134,6 +136,8 @@ class Kto(Preferences):
     z is the mean reward, over the client's batch and at least zero, of each prompt with another's answer. It has no
     gradient. In evaluation it is zero, so that a score does not depend on batches.
     """
+
+    title = "KTO: answers that are marked true over those marked false"
 
     def batch(self, batches: Batches, number: int) -> Step:
         def more(hand: list[int]) -> MicroBatch:

@@ -121,6 +121,8 @@ class RankRun:
         if world.is_leader:
             held_out = None if run.eval_data else self.data.evaluated
             display.announce(run, self.optimizer, progress.steps, self.data.sizes, held_out)
+            if title := self.engine.objective.title:
+                logger.info(f"Loss     {title}")
         with world.together():
             output.write(output.folder.settings, to_store(self.config))
         if not progress.eval_before:
