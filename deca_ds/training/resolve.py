@@ -13,7 +13,7 @@ from deca_ds.sites.job import KEY, parse_job
 from deca_ds.training import zero_config
 from deca_ds.training.config import GROUPS, SITE_SETTINGS, RunConfig, TrainConfig
 from deca_ds.training.run_folder import RunFolder
-from deca_ds.training.stored_settings import read_settings
+from deca_ds.training.stored_settings import read_settings, spelled_out
 
 _GROUP_OF = {
     name: group
@@ -23,8 +23,6 @@ _GROUP_OF = {
 }
 #: Of the run's own settings, those that a resume may not change. The length, the batch and the ranks may.
 _KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed", "eval_every", "hold_out", "preference_beta"}
-#: What format 1 did, which had no settings for it.
-_FORMAT_1 = {"hold_out": "rows", "ignore": ["*"]}
 
 
 def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:
@@ -78,7 +76,7 @@ def began_with(run: RunConfig) -> dict[str, Any]:
     """The settings of the run that is to be resumed, if this host has them. Every format spells all of them out."""
     home = RunFolder(run.output)
     folders = (folder for folder in (home.successor, home) if run.resume and folder.wrote(folder.settings))
-    return next((_FORMAT_1 | read_json(folder.settings) for folder in folders if folder.saved()), {})
+    return next((spelled_out(read_json(folder.settings)) for folder in folders if folder.saved()), {})
 
 
 def continuing(

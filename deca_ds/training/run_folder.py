@@ -20,17 +20,9 @@ logger = logging.getLogger("deca_ds")
 #: The folder, within a run's, of the run that is to replace it.
 SUCCESSOR = "overwriting"
 #: Keys that a run always writes, and that nobody would type together.
+SETTINGS_KEYS = {"model", "data", "clients", "sharding", "transport", "timeout", "cache_bytes", "seed"}
 _KEYS = {
-    "run_config.json": {
-        "model",
-        "data",
-        "clients",
-        "sharding",
-        "transport",
-        "timeout",
-        "cache_bytes",
-        "seed",
-    },
+    "run_config.json": SETTINGS_KEYS,
     "summary.json": {"steps", "eval", "eval_before", "sent_bytes", "peak_memory_bytes"},
 }
 

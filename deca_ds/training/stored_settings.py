@@ -11,7 +11,7 @@ from deca_ds.config import read_json
 from deca_ds.data.config import DataConfig
 from deca_ds.sites.job import KEY
 from deca_ds.training.config import TrainConfig
-from deca_ds.training.run_folder import SUCCESSOR, RunFolder
+from deca_ds.training.run_folder import SETTINGS_KEYS, SUCCESSOR, RunFolder
 
 #: The settings that may name a file or folder which a run reads.
 INPUTS = ("model", "data", "eval_data", "deepspeed_config", "site")
@@ -34,6 +34,11 @@ def to_store(config: TrainConfig) -> dict[str, Any]:
     return _with_inputs(settings, absolute) | {"output": output, "written_in": output}
 
 
+def spelled_out(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's file of format 1 gets the settings that it had no names for."""
+    return {"hold_out": "rows", "ignore": ["*"]} | settings if settings.keys() >= SETTINGS_KEYS else settings
+
+
 def read_settings(file: Path, resume: bool = False) -> dict[str, Any]:
     """Any file of `--config`. A run's own follows its folder, and so do inputs that have moved with that."""
     run = RunFolder(file.parent)
@@ -41,6 +46,7 @@ def read_settings(file: Path, resume: bool = False) -> dict[str, Any]:
     values = read_json(
         run.successor.settings if in_place and resume and run.successor.settings.exists() else file
     )
+    values = spelled_out(values)
     written_in = values.pop("written_in", None)
     if not in_place or not isinstance(stored := values.get("output"), str):
         return values

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from deca_ds.planning.moments import WEIGHTS
 from deca_ds.planning.plan import Planner
 from deca_ds.planning.ranks import ZERO3_DEFAULTS
-from deca_ds.training import job
+from deca_ds.training import rank_run
 from deca_ds.training.resolve import resolve
 from tests.ranks import run_ranks
 from tests.training.runs import FILLERS, command, flags, write_model
@@ -63,7 +63,7 @@ def storages(values):
 
 def peaks_of_steps(runs):
     """Beyond what the rank held before its first step, which is the weights."""
-    stock, peaks = job.train_steps, {}
+    stock, peaks = rank_run.train_steps, {}
 
     def tracked(run, engine, *rest):
         with Tracker() as tracker:
@@ -76,7 +76,7 @@ def peaks_of_steps(runs):
             stock(run, engine, *rest)
         peaks[run.output.name] = tracker.peak
 
-    job.train_steps = tracked
+    rank_run.train_steps = tracked
     for settings in runs:
         code, text = command(flags(**settings))
         assert code == 0, text

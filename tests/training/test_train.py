@@ -213,6 +213,7 @@ def test_hosts_with_no_common_disk_read_their_own_file_and_each_get_the_model(in
         host.mkdir()
         write_topics(host / f"{host.name}.csv", count, seed=2, labels=labels)
     run = {"model": inputs["model"], "data": ["first.csv", "second.csv"], "output": "out", "max_steps": 6}
+    run["label_names"] = [f"{label}={label}" for label in ("food", "sea life", "sea travel")]
     for extra in ({"max_steps": 2, "save_every": 1}, {"weighting": "examples", "overwrite": True}):
         outcomes = run_ranks(2, _on_own_host, hosts, run | extra)
         assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
