@@ -79,8 +79,9 @@ def write_sites(
             | ({"address": wires.to(addresses[other], {site, other})} if wires and other in addresses else {})
             for other in graph[site]
         ]
+        further = [entries[other].model_dump(exclude={"address"}) for other in nx.non_neighbors(graph, site)]
         own = {"name": f"site-{site}", "listen": addresses.get(site), "deadline": deadline}
-        file.write_text(json.dumps(own | {"neighbours": neighbours}))
+        file.write_text(json.dumps(own | {"neighbours": neighbours, "further": further}))
     for port in ports.values():
         port.close()
     return files

@@ -1,5 +1,6 @@
 """One rank's view of the other clients: how they shard, how much they count, and how it reaches them."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
@@ -12,6 +13,7 @@ from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.tiles import fingerprint
 from deca_ds.algorithm.topology import Topology
 from deca_ds.exchange.codec import Codec
+from deca_ds.exchange.masks import Masks, Parts
 from deca_ds.exchange.mixer import Mixer
 from deca_ds.exchange.summing import Hop, add_up, plan_hops
 from deca_ds.sharding.base import Layout, Shards, group_beside
@@ -45,6 +47,8 @@ class Network:
         self.mixer.connect(arrange(pieces, self.layouts, shards.layout, shards.rank)[1])
         threaded = world.clients > 1 and world.shards > 1 and not self.transport.ordered
         self._beside = group_beside(dist.group.WORLD) if threaded else None
+        #: Between sites, those of the current members.
+        self.masks: Masks | None = None
         #: An exchange whose result is not needed before the next step.
         self.pending: Pending | None = None
         #: Of this rank's part of the last gossip of weights.
@@ -55,14 +59,15 @@ class Network:
             for phase, what in (
                 (GOSSIP, "a neighbour's message"),
                 (TRACK, "a neighbour's gradient"),
-                (SUM, "some of the sum"),
+                (SUM, "some of the sum was garbled or"),
             )
         }
 
     def regroup(self, epoch: int, topology: Topology) -> None:
         """Go on among the clients of `topology`."""
         self.epoch, self.topology = epoch, topology
-        self._hops: tuple[object, list[Hop]] = None, []
+        #: Of the last two kinds of sum.
+        self._hops: deque[tuple[object, list[Hop]]] = deque(maxlen=2)
         self.mixer = Mixer(self.transport, topology, self.layouts, self.shares, self._scaled)
 
     def weigh(self, shares: list[float], scaled: bool) -> None:
@@ -88,14 +93,13 @@ class Network:
         dist.all_reduce(summed, group=self._beside)
         return summed.to(values.device)
 
-    def sum(
-        self, parts: Sequence[tuple[Tensor, CommonRange]], block: int, step: int, dtype: torch.dtype
-    ) -> None:
+    def sum(self, parts: Parts, block: int, step: int, dtype: torch.dtype) -> None:
         """In place. Each tensor goes to the ranks that hold its range."""
         sizes = [(len(values), common) for values, common in parts]
-        if self._hops[0] != sizes:
-            self._hops = sizes, hops_of(self.topology, self.layouts, self._world.client, sizes)
-        hops = self._hops[1]
+        hops = next((hops for known, hops in self._hops if known == sizes), None)
+        if hops is None:
+            hops = hops_of(self.topology, self.layouts, self._world.client, sizes)
+            self._hops.append((sizes, hops))
         add_up(
             self.transport, hops, [values for values, _ in parts], Stamp(self.epoch, block, step, SUM), dtype
         )

@@ -11,6 +11,7 @@ from deca_ds.algorithm.tiles import screen, squared_norm
 from deca_ds.config import DecaConfig
 from deca_ds.exchange.base import Exchange
 from deca_ds.exchange.codec import CODECS, Coding
+from deca_ds.exchange.masks import Garbled, Masks, Parts
 from deca_ds.exchange.network import Network
 from deca_ds.sharding.common_ranges import CommonRange
 from deca_ds.sharding.state import BlockState, Buffers, Kind
@@ -59,13 +60,31 @@ class StepExchange(Exchange):
             state.master[elements] += pull
 
     def sum(self, values: Tensor, tally: Tensor | None = None) -> None:
+        if self._network.masks:
+            self._masked_sum(self._network.masks, values, values.new_empty(0) if tally is None else tally)
+            return
         # A range's holders are not another's, so each has a tally. It rides with the first chunk.
         tallies = [(tally.clone(), common) for common in self._state.ranges if tally is not None]
-        parts = [(values[common.place], common) for common in self._state.ranges]
-        self._network.sum(parts + tallies, self._position.block, self._step, self._state.wire_dtype)
+        self._add_up([*self._parts(values), *tallies], self._state.wire_dtype)
         self._network.lapses[SUM].note(1 - screen(values))
         if tallies and tally is not None:
             tally.copy_(tallies[0][0])
+
+    def _masked_sum(self, masks: Masks, values: Tensor, tally: Tensor) -> None:
+        lapses, wide = self._network.lapses[SUM], values.float()
+        try:
+            masks.sum(self._parts(wide), tally, self._step, self._add_up)
+        except Garbled:
+            lapses.note(wide.new_ones(()))
+            raise
+        lapses.note(wide.new_zeros(()))
+        values.copy_(wide)
+
+    def _parts(self, values: Tensor) -> Parts:
+        return [(values[common.place], common) for common in self._state.ranges]
+
+    def _add_up(self, parts: Parts, dtype: torch.dtype) -> None:
+        self._network.sum(parts, self._position.block, self._step, dtype)
 
     def pulls(self, values: Tensor, every: int = 1) -> Iterator[tuple[slice, Tensor]]:
         state, codec, weights = self._state, CODECS[self._config.compression], values is self._state.master

@@ -17,6 +17,7 @@ from deca_ds.algorithm.topology import Topology, among, build_topology
 from deca_ds.config import DecaConfig, OwnGraph
 from deca_ds.errors import CheckpointError, ConfigError
 from deca_ds.exchange.base import Exchange, Wrapper
+from deca_ds.exchange.masks import Garbled, Masks
 from deca_ds.exchange.network import Network
 from deca_ds.optimizer.catching_up import Holdings, Waiting
 from deca_ds.optimizer.membership import Membership
@@ -25,6 +26,7 @@ from deca_ds.rules import Rule
 from deca_ds.sharding.state import BlockState, Buffers
 from deca_ds.sites.attendance import spans
 from deca_ds.sites.gateway import Outlook
+from deca_ds.sites.pair_keys import FEWEST_MASKED
 from deca_ds.sites.transport import SiteTransport
 from deca_ds.sites.views import CHANGING, ORIGINAL
 from deca_ds.sites.wire import Report, View
@@ -49,7 +51,7 @@ class _WholeSums(Wrapper):
         numbers, missed = torch.cat([tally, tally.new_full((1,), self.wish)]), 0
         try:
             self.inner.sum(values, numbers)
-        except Missed:
+        except (Missed, Garbled):
             self._site.abandon(self._network.epoch)  # so that nobody waits for the rest of it
             missed = 1
         news = self._network.total(torch.stack([numbers[-1], numbers.new_tensor(missed)]))
@@ -95,6 +97,8 @@ class Elastic(Membership):
             self.check_weights()
         super()._compare()
         require_same_weights(self._world, self.origin or {}, sites=True)
+        if self._masked:
+            self._site.require_keys()
         self.holdings.versions[:] = self._versions()
 
     def ready(self) -> bool:
@@ -163,6 +167,10 @@ class Elastic(Membership):
     def _versions(self) -> list[int]:
         """Clients that saved in one launch have no versions, and hold the same blocks at the same step."""
         return list(self.holdings.versions) or [ORIGINAL + self._visits.steps] * len(self._visits.flats)
+
+    @property
+    def _masked(self) -> bool:
+        return self._visits.rule.lockstep and self._world.clients >= FEWEST_MASKED
 
     @property
     def _complete(self) -> bool:
@@ -264,6 +272,7 @@ class Elastic(Membership):
         site.abandon(view.epoch - 1)
         if site.me.client in view.members:  # a site may return just for the finished model
             self._network.regroup(view.epoch, among(view.members, view.edges))
+            self._network.masks = Masks(site.me.client, site.pair_keys(view)) if self._masked else None
 
 
 def require_closing_average(config: DecaConfig) -> None:

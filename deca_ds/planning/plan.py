@@ -71,6 +71,7 @@ class Plan:
             anatomy.itemsize,
             anatomy.adapted,
             evaluations,
+            bool(self.sites),
         )
 
     @property

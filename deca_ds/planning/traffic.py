@@ -14,6 +14,7 @@ from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.algorithm.topology import Topology
 from deca_ds.config import Compression
 from deca_ds.exchange.codec import CODECS
+from deca_ds.exchange.masks import HEADER
 from deca_ds.exchange.mixer import chunk_size
 from deca_ds.exchange.network import COMPARED, hops_of
 from deca_ds.exchange.step import gossiped, turn_at
@@ -22,6 +23,7 @@ from deca_ds.optimizer.lockstep import tally_size
 from deca_ds.rules import Rule
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.common_ranges import CommonRange, arrange
+from deca_ds.sites.pair_keys import FEWEST_MASKED
 from deca_ds.transport.messages import HEADER_BYTES
 
 
@@ -55,6 +57,7 @@ def count_traffic(
     itemsize: int,
     adapted: Sizes,
     evaluations: int = 0,
+    sites: bool = False,
 ) -> Traffic:
     """`itemsize` is that of the weights, and so of the gradients that are sent. `evaluations` are of held-out rows."""
     config, clients, chunk, steps = (
@@ -88,26 +91,23 @@ def count_traffic(
     def summed(shape: tuple[Piece, ...], compares: bool) -> np.ndarray:
         """By client, for a sum of gradients with its tally, or for a comparison of the weights."""
         sent = np.zeros(topology.clients, object)
+        tally = tally_size(len(shape) + 2 * len(adapted)) + sites  # who add a wish for a new view
         for client in clients:
             for own, of_adapters in zip(
                 *(ranges(part, layouts[client]) for part in (shape, factors)), strict=True
             ):
                 held = own + of_adapters
-                values = [
-                    (COMPARED if compares else common.place.stop - common.place.start, common)
-                    for common in held
-                ]
-                hops = hops_of(
-                    topology,
-                    layouts,
-                    client,
-                    values
-                    + [
-                        (tally_size(len(shape) + 2 * len(adapted)), common) for common in held if not compares
-                    ],
-                )
-                counts = (length(chunks) for hop in hops for chunks in hop.sends.values())
-                sent[client] += sum(_message(count, "none", 8 if compares else itemsize) for count in counts)
+                values = [(common.place.stop - common.place.start, common) for common in held]
+                if compares:
+                    sums = [([(COMPARED, common) for common in held], 8)]
+                elif sites and topology.clients >= FEWEST_MASKED:
+                    sums = [([(HEADER + tally, common) for common in held], 8), (values, 4)]
+                else:
+                    sums = [(values + [(tally, common) for common in held], itemsize)]
+                for parts, size in sums:
+                    hops = hops_of(topology, layouts, client, parts)
+                    counts = (length(chunks) for hop in hops for chunks in hop.sends.values())
+                    sent[client] += sum(_message(count, "none", size) for count in counts)
         return sent
 
     by_turn: Counter[int] = Counter()

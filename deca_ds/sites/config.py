@@ -50,6 +50,9 @@ class SiteConfig(Settings):
     neighbours: list[Neighbour] = Field(
         [], max_length=MAX_SITES - 1, description="Each must list this site too."
     )
+    further: list[Neighbour] = Field(
+        [], max_length=MAX_SITES - 1, description="The other sites, whose keys the masks need too."
+    )
     deadline: float = Field(
         60,
         ge=0.1,
@@ -58,11 +61,10 @@ class SiteConfig(Settings):
 
 
 class Site(SiteConfig):
-    """With its neighbours, which come from its own file or from a job."""
+    """With the other sites, which come from its own file or from a job."""
 
-    #: The job's hash, and its sites that are not neighbours.
+    #: The job's hash.
     job: str = ""
-    further: list[Neighbour] = Field([])
 
     @model_validator(mode="after")
     def _check_neighbours(self) -> Self:

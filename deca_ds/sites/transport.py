@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deca_ds.errors import DecaError, FinishedError, LinkError
+from deca_ds.errors import ConfigError, DecaError, FinishedError, LinkError
 from deca_ds.sites.channel import Source
 from deca_ds.sites.config import KeyPair, Site, read_keys
 from deca_ds.sites.gateway import Gateway, Outlook, Roll
 from deca_ds.sites.link_thread import LinkThread
 from deca_ds.sites.links import Links
+from deca_ds.sites.pair_keys import pair_keys
+from deca_ds.sites.wire import View
 from deca_ds.transport import messages
 from deca_ds.transport.background import Later, Worker
 from deca_ds.transport.base import FETCH, Missed, Peer, Pending, Stamp, Transport
@@ -135,6 +137,23 @@ class SiteTransport(Transport):
                 peer.client for peer, channel in self._thread.channels.items() if channel.blamed_in == epoch
             ]
 
+    def require_keys(self) -> None:
+        """Keys that only a neighbour has passed on would let that neighbour choose the masks."""
+        known = {other.public_key for other in (*self._config.neighbours, *self._config.further)}
+        unknown = {site for site, key in enumerate(self.roll.keys) if key not in known} - {self.me.client}
+        for site, lacking in enumerate(self.survey("the keys that they lack", sorted(unknown))):
+            if lacking:
+                raise ConfigError(
+                    f"{self.named([site])} needs every site's key to mask its gradients, and lacks that of "
+                    f"{self.named(lacking)}. Make a job with `deca-ds job`, or in each site file list the sites that "
+                    "are not neighbours under 'further'"
+                )
+
+    def pair_keys(self, view: View) -> dict[int, bytes]:
+        """The site's own secret stays with its first rank."""
+        keys = self._first(lambda _: pair_keys(self._keys, self.roll.keys, view))
+        return {site: bytes.fromhex(key) for site, key in keys}
+
     def returning(self) -> set[int]:
         """See `Gateway`. Only the first rank knows of any. Not collective."""
         with self._thread.changed:
@@ -196,6 +215,7 @@ class SiteTransport(Transport):
                 links.close()
             told = messages.fault(error)
         ranks, addresses = map(list, zip(*self._home.gather(told).values(), strict=True))
+        self._keys = keys
         if links:
             links.answer = lambda request: config.job.encode()
             for key in ranks[1:]:

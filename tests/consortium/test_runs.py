@@ -10,6 +10,7 @@ import pytest
 from deca_ds.checkpoint.base_model import weights_hash
 from deca_ds.sites.job import read_job
 from tests.consortium.parties import NAMES, in_background, keys, make_job, part
+from tests.planning.plans import plan
 from tests.sites.test_processes import _until, start
 from tests.training.runs import contents, distance, metrics, summary, typed
 
@@ -149,3 +150,12 @@ def test_of_two_sites_neither_trains_while_the_other_starts_again(tmp_path):
     assert distance(bank["output"], lab["output"]) == 0 and "Waiting for lab." in texts[1]
     assert [row["step"] for row in metrics(lab["output"])] == list(range(HELD + 2, STEPS + 1))
     assert summary(bank["output"])["attendance"] == {"bank": [[1, STEPS]], "lab": [[1, STEPS]]}
+
+
+def test_the_plan_gives_the_bytes_of_masked_sums(tmp_path):
+    make_job(tmp_path, NAMES, *SETTINGS, "--max-steps", 12)
+    runs = [part(tmp_path, name) for name in NAMES]
+    planned = [plan(**run)["sent_bytes"] for run in runs]
+    for site in [start(run) for run in runs]:
+        succeeded(site)
+    assert [summary(run["output"])["sent_bytes"] for run in runs] == planned
