@@ -21,7 +21,12 @@ SHAPES = {
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 49152, True),
     "qwen2-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True),
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128256, False),
+    "gemma3-270m": ("gemma3_text", 18, 640, 2048, 4, 1, 262144, True),
+    "phi3-135m": ("phi3", 30, 576, 1536, 9, 3, 49152, True),
+    "qwen3-moe-240m": ("qwen3_moe", 18, 576, 1536, 9, 3, 49152, True),
 }
+#: The last two have SmolLM2's width, and as much work for a token in each layer.
+_FURTHER = {"qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 384}}
 LAYERS_PER_BLOCK = 2
 
 
@@ -36,7 +41,7 @@ class Block(NamedTuple):
 
 def config_of(name: str) -> Any:
     kind, *values = SHAPES[name]
-    return AutoConfig.for_model(kind, **dict(zip(_FIELDS, values, strict=True)))
+    return AutoConfig.for_model(kind, **dict(zip(_FIELDS, values, strict=True)), **_FURTHER.get(kind, {}))
 
 
 def build(name: str, pretrained: bool, dtype: torch.dtype, device: torch.device, attention: str) -> Any:

@@ -9,15 +9,16 @@ from benchmarks.speed.workloads import Batch
 def count(config: Any, method: str, batch: Batch, block: Block | None, cached: int = 0) -> float:
     """`cached` layers are skipped. Savings on shared prefixes and in the last layer are not counted."""
     width, layers = config.hidden_size, config.num_hidden_layers
-    keys = width * config.num_key_value_heads // config.num_attention_heads
+    size = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    queries, keys = size * config.num_attention_heads, size * config.num_key_value_heads
     lengths = [len(example.ids) for example in batch]
     if method == "deca":
         predictions = sum(int(example.supervised.sum()) for example in batch)
     else:
         lengths = [max(lengths)] * len(lengths)
         predictions = sum(lengths)
-    linear = 2 * sum(lengths) * width * (2 * width + 2 * keys + 3 * config.intermediate_size)
-    attention = 2 * width * sum(length**2 for length in lengths)  # two products over the causal half
+    linear = 2 * sum(lengths) * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+    attention = 2 * queries * sum(length**2 for length in lengths)  # two products over the causal half
     head = 2 * predictions * width * config.vocab_size
     if block is None:
         block = Block([], 0, 0) if method == "lora" else Block([], 0, layers, head=True)

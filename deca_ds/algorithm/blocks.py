@@ -96,7 +96,8 @@ def plan_blocks(
     layers = set(find_layers(model))
     units = [(layer, list(group)) for layer, group in groupby(pieces, lambda p: enclosing(p.name, layers))]
     layer_size = max((_size(group) for layer, group in units if layer), default=0)
-    limit = max_block_size or capacity or _size(pieces)
+    # Fused experts have a row each, which is never cut.
+    limit = max_block_size or max(capacity or _size(pieces), *(piece.width for piece in pieces))
     fitting = max(1, limit // max(1, layer_size))
 
     def plan(count: int) -> list[Block]:
@@ -154,21 +155,25 @@ def _split(pieces: list[Piece], cap: int | None) -> list[Block]:
     return [Block(tuple(group)) for group in groups if group]
 
 
-def _match(model: nn.Module, pieces: list[Piece], own: Sequence[Sequence[str]]) -> list[list[Piece]]:
-    """Resolve the user's patterns. A tied weight answers to any of its names."""
+def matching(model: nn.Module, pattern: str, setting: str) -> list[str]:
+    """The parameters that a user's pattern names, or whose module it names. A tied weight has several names."""
     first_names = {parameter: name for name, parameter in model.named_parameters()}
-    aliases = [(alias, first_names[p]) for alias, p in model.named_parameters(remove_duplicate=False)]
+    found = [
+        first_names[parameter]
+        for alias, parameter in model.named_parameters(remove_duplicate=False)
+        if fnmatchcase(alias, pattern) or fnmatchcase(alias, f"{pattern}.*")
+    ]
+    if not found:
+        example = [*first_names.values()][len(first_names) // 2]
+        raise ConfigError(f"'{setting}': '{pattern}' matches no parameter; names look like '{example}'")
+    return found
+
+
+def _match(model: nn.Module, pieces: list[Piece], own: Sequence[Sequence[str]]) -> list[list[Piece]]:
     homes: dict[str, int] = {}
     for index, patterns in enumerate(own):
         for pattern in patterns:
-            found = [
-                n for alias, n in aliases if fnmatchcase(alias, pattern) or fnmatchcase(alias, f"{pattern}.*")
-            ]
-            if not found:
-                raise ConfigError(
-                    f"'blocks': '{pattern}' matches no parameter; names look like '{pieces[0].name}'"
-                )
-            for name in found:
+            for name in matching(model, pattern, "blocks"):
                 if homes.setdefault(name, index) != index:
                     raise ConfigError(
                         f"'blocks': {name} is in blocks {homes[name]} and {index}; keep it in one"

@@ -1,5 +1,8 @@
 """Causal attention within each example of a stream, by the fastest route that the device has."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,17 +26,32 @@ def attend(
     scale: float,
     window: int | None,
     dropout: float,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """All tensors are [row, head, feature]. A token sees the last `window` tokens, itself included."""
+    """All tensors are [row, head, feature]. A token sees the last `window` tokens, itself included.
+
+    Scores may have a soft `cap`, and each head one more score in its softmax, among the `sinks`, that has no value.
+    """
     q, k = q.to(v.dtype), k.to(v.dtype)
     window = window if window is not None and window < stream.longest else None
     if angles is not None:
         q, k = kernels.rotate(q, *angles), kernels.rotate(k, *angles)
-    if not dropout and has_flash(v):
-        return _flash(stream, q, k, v, scale, window)
-    if not dropout and v.is_cpu and v.dtype in (torch.float32, torch.bfloat16):
-        return cpu_attention.Attention.apply(q, k, v, stream, scale, window)
-    return _padded(stream, q, k, v, scale, window, dropout)
+    if is_usual(q, v, dropout, cap, sinks):
+        if has_flash(v):
+            return _flash(stream, q, k, v, scale, window)
+        if v.is_cpu and v.dtype in (torch.float32, torch.bfloat16):
+            return cpu_attention.Attention.apply(q, k, v, stream, scale, window)
+    kernel: Callable[..., Tensor] = F.scaled_dot_product_attention
+    if cap or sinks is not None:
+        kernel = partial(_written_out, cap=cap, sinks=sinks)
+    return _padded(stream, q, k, v, window, partial(kernel, dropout_p=dropout, scale=scale))
+
+
+def is_usual(
+    q: Tensor, v: Tensor, dropout: float, cap: float | None = None, sinks: Tensor | None = None
+) -> bool:
+    return not (dropout or cap) and sinks is None and q.shape[-1] == v.shape[-1]
 
 
 def has_flash(v: Tensor) -> bool:
@@ -62,7 +80,7 @@ def _flash(stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, window
 
 
 def _padded(
-    stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, dropout: float
+    stream: Stream, q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: Callable[..., Tensor]
 ) -> Tensor:
     index, shapes, back = stream.grouped(1)
     # Given grouped heads, a GPU without flash attention would fall back to a kernel of quadratic memory.
@@ -74,6 +92,27 @@ def _padded(
         if window is not None:
             mask = q.new_ones((shape[1], shape[1]), dtype=torch.bool).tril().triu(1 - window)
         q, k, v = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
-        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+        outputs.append(kernel(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, back)
+
+
+def _written_out(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    is_causal: bool,
+    dropout_p: float,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """No kernel of torch's has a cap or sinks, so the scores of a group exist whole."""
+    scores = q @ k.mT * scale
+    scores = (scores / cap).tanh() * cap if cap else scores
+    mask = q.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if mask is None else mask
+    scores = scores.float().masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    return F.dropout(scores.softmax(-1)[..., : k.shape[2]], dropout_p).to(v.dtype) @ v

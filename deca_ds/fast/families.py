@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
+from transformers import GenerationMixin
 
+from deca_ds.algorithm.blocks import find_layers
 from deca_ds.fast import forward_override, layers
 
 
@@ -20,7 +22,7 @@ class Family(NamedTuple):
     embedding_dropout: str | None = None
 
 
-#: By the class whose `forward` the model runs.
+#: By the class whose `forward` the model runs. Written out, they also have the prefix cache and CUDA graphs.
 FAMILIES = {
     "LlamaForCausalLM": Family(layers.llama),
     "MistralForCausalLM": Family(layers.llama),
@@ -32,6 +34,7 @@ FAMILIES = {
     "GPTNeoXForCausalLM": Family(layers.neox, norm="final_layer_norm", embedding_dropout="emb_dropout"),
 }
 
+_ATTENTION = frozenset({"full_attention", "sliding_attention"})
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 #: Where hooks come from that gather weights, steer autograd or count, and so care for no shape and change no value.
 _HARMLESS = (
@@ -48,35 +51,54 @@ _HARMLESS = (
 )
 
 
-def family_of(model: nn.Module) -> Family | None:
-    forward = inspect.unwrap(type(model).forward)
-    return FAMILIES.get(forward.__qualname__.partition(".")[0]) if _is_stock(model) else None
+def family_of(model: Any) -> Family | None:
+    """None unless the layers that are written out here are this model's."""
+    family = FAMILIES.get(inspect.unwrap(type(model).forward).__qualname__.partition(".")[0])
+    if family is None or not _is_stock(model):
+        return None
+    rope = getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", "")
+    return None if "dynamic" in rope or rope == "longrope" else family
 
 
 def obstacle(model: Any) -> str | None:
-    """Why the fast step would not give this model's own result; None if it would."""
-    family = family_of(model)
-    if family is None:
-        return f"{type(model).__name__} is not one of {', '.join(FAMILIES)}"
-    config, base = model.config, model.base_model
-    rope = getattr(getattr(base, "rotary_emb", None), "rope_type", "")
-    if "dynamic" in rope or rope == "longrope":
-        return f"its '{rope}' rotary positions depend on the longest example of the batch"
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+    """Why the fast step would not give this model's own result, as far as that shows without running it."""
+    if not (_is_stock(model) and isinstance(model, GenerationMixin)) or model.config.is_encoder_decoder:
+        return f"{type(model).__name__} is not one of transformers' causal language models"
+    config, family = model.config.get_text_config(), family_of(model)
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (
+        True,
+        "all",
+    ):
         return "its attention is not causal"
     if getattr(model, "is_quantized", False) or getattr(model, "tp_size", None):
         return "it is quantized or tensor-parallel"
     if "_loss_function" in vars(model):
         return "it has a loss function of its own"
     head = model.get_output_embeddings()
-    if type(head).forward is not nn.Linear.forward or forward_override.is_foreign(head):
+    if not head or type(head).forward is not nn.Linear.forward or forward_override.is_foreign(head):
         return "its output head is not a plain linear layer"
-    if len(getattr(base, family.stack)) != config.num_hidden_layers:
+    if family and len(getattr(model.base_model, family.stack)) != config.num_hidden_layers:
         return "its config counts another number of layers than it has"
-    for module in containers(model, family):
-        if not _is_stock(module) or forward_override.is_foreign(module):
+    if next(model.parameters(recurse=False), None) is not None:
+        return "it has parameters beside its head"
+    layers = [model.get_submodule(path) for path in find_layers(model)]
+    for module in containers(model, family) if family else map(_unwrapped, layers):
+        if (family and not _is_stock(module)) or forward_override.is_foreign(module):
             return f"{type(module).__name__} does not run transformers' own code"
     return None
+
+
+def need_for_rows(model: Any) -> str | None:
+    """Why the model's own layers cannot run on a stream, as far as that shows without running them."""
+    if not _ATTENTION.issuperset(getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return "it has layers other than full or sliding attention"
+    if not model._can_set_attn_implementation():
+        return "it does not use transformers' attention registry"
+    return (
+        None
+        if "position_ids" in inspect.signature(type(model).forward).parameters
+        else "it takes no positions"
+    )
 
 
 def foreign_hook(model: Any, modules: Sequence[nn.Module]) -> str | None:
@@ -95,11 +117,14 @@ def foreign_hook(model: Any, modules: Sequence[nn.Module]) -> str | None:
 
 def containers(model: Any, family: Family) -> list[nn.Module]:
     """The modules whose code the fast step replaces: the base model, its layers, their attention and MLP."""
-    stack = getattr(model.base_model, family.stack)
-    # torch's checkpoint wrapper hands its arguments on to the layer inside.
-    inner = [getattr(layer, "_checkpoint_wrapped_module", layer) for layer in stack]
+    inner = list(map(_unwrapped, getattr(model.base_model, family.stack)))
     parts = [part for layer in inner for part in layer.children() if any(part.children())]
     return [model.base_model, *inner, *parts]
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    """torch's checkpoint wrapper hands its arguments on to the layer inside."""
+    return getattr(layer, "_checkpoint_wrapped_module", layer)
 
 
 def _is_stock(module: nn.Module) -> bool:

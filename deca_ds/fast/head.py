@@ -4,10 +4,10 @@ Torch's `linear_cross_entropy` does the same, but on a CPU it takes 1.5 to 6 tim
 up to 8 times the memory in bf16, and rounds the losses to bf16.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deca_ds.fast.kernels import cross_entropy
 from deca_ds.fast.ops import autocast, product
@@ -18,9 +18,28 @@ MOST_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 _CACHED = 1 << 17
 
 
-def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+class Logits(NamedTuple):
+    """What a model makes of its head's output z: scale * z, or with a cap, cap * tanh(scale * z / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+def token_losses(head: Any, hidden: Tensor, targets: Tensor, logits: Logits = Logits()) -> Tensor:  # noqa: B008
     """The cross-entropy of each row of `hidden`, in fp32."""
-    return _CrossEntropy.apply(*autocast(hidden, head.weight, head.bias), targets)
+    bias = head.bias
+    if logits.scale != 1:
+        hidden, bias = hidden * logits.scale, None if bias is None else bias * logits.scale
+    return _CrossEntropy.apply(*autocast(hidden, head.weight, bias), targets, logits.cap)
+
+
+def _capped(logits: Tensor, cap: float | None) -> Tensor | None:
+    """In place. Returns the derivative."""
+    if cap is None:
+        return None
+    slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+    logits.mul_(cap)
+    return slope
 
 
 def _count(like: Tensor, width: int) -> int:
@@ -31,7 +50,9 @@ class _CrossEntropy(torch.autograd.Function):
     """With p = softmax(logits) - onehot(target): the gradients are p @ W (hidden) and p.T @ hidden (W)."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None
+    ) -> Tensor:
         losses, totals = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         # Taken now, while the logits are at hand, so that a frozen head computes them only once.
         slope = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
@@ -39,13 +60,14 @@ class _CrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
             p = product(hidden[rows], weight, bias)
+            through_cap = _capped(p, cap)
             few = max(1, _CACHED // len(weight)) if p.is_cpu else chunk
             found = zip(*map(cross_entropy, p.split(few), targets[rows].split(few)), strict=True)
             losses[rows], totals[rows] = (torch.cat(parts) for parts in found)
             if slope is not None:
-                slope[rows] = product(p, weight.t())
-            del p
-        trained = any(ctx.needs_input_grad[1:3])
+                slope[rows] = product(p if through_cap is None else p.mul_(through_cap), weight.t())
+            del p, through_cap
+        ctx.cap, trained = cap, any(ctx.needs_input_grad[1:3])
         ctx.save_for_backward(slope, *((hidden, weight, bias, targets, totals) if trained else ()))
         return losses.clone()
 
@@ -54,7 +76,7 @@ class _CrossEntropy(torch.autograd.Function):
         slope, *saved = ctx.saved_tensors
         dhidden = None if slope is None else (slope * grad[:, None]).to(slope.dtype)
         if not saved:
-            return dhidden, None, None, None
+            return dhidden, None, None, None, None
         hidden, weight, bias, targets, totals = saved
         dweight, dbias = torch.empty_like(weight), None if bias is None else torch.empty_like(bias)
         # By slices of the vocabulary, so that each slice of the gradient is written once, not accumulated.
@@ -62,11 +84,13 @@ class _CrossEntropy(torch.autograd.Function):
         for start in range(0, len(weight), chunk):
             words = slice(start, start + chunk)
             logits = product(hidden, weight[words], None if bias is None else bias[words])
+            through_cap = _capped(logits, ctx.cap)
             p = logits.float().sub_(totals[:, None]).exp_()
             local = targets[:, None] - start
             inside = (local >= 0) & (local < p.shape[1])
             p.scatter_add_(1, local * inside, -inside.float()).mul_(grad[:, None])
+            p = p if through_cap is None else p.mul_(through_cap)
             dweight[words] = product(p.to(hidden.dtype).t(), hidden.t())
             if dbias is not None:
                 dbias[words] = p.sum(0)
-        return dhidden, dweight, dbias, None
+        return dhidden, dweight, dbias, None, None

@@ -1,7 +1,8 @@
-"""The decoder layers of the supported families, over the rows of a stream."""
+"""Lean forms of linear layers and norms, and the decoder layers that are written out, over the rows of a stream."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,8 @@ class Context(NamedTuple):
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:
+    if x.ndim != 2:
+        return _linear(module, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
     x, weight, bias = ops.autocast(x, module.weight, module.bias)
     adapter = adapter_of(module)
     factors = (adapter.a.to(x), adapter.b.to(x)) if adapter else (None, None)
@@ -50,16 +53,27 @@ def _gemma_norm(module: Any, x: Tensor) -> Tensor:
     return ops.RMSNorm.apply(x, module.weight, 1.0, module.eps)
 
 
-_NORMS = {f"{name}RMSNorm": _rms_norm for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-_NORMS["GemmaRMSNorm"] = _gemma_norm
-
-
 def lean_form(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
     """The same function, fused or saving less. Any other leaf, such as PEFT's, runs as it is."""
-    kind = type(module)
+    kind: Any = type(module)
     if kind.forward in (nn.Linear.forward, Conv1D.forward):
         return _linear
-    return _NORMS.get(kind.__name__) if kind.__module__.startswith("transformers.models.") else None
+    return _lean_norm(kind) if kind.__name__.endswith("RMSNorm") else None
+
+
+@cache
+def _lean_norm(kind: type) -> Callable[[Any, Tensor], Tensor] | None:
+    """Most families have a word-for-word copy of Llama's norm or of Gemma's."""
+
+    def code(kind: type) -> list[Any]:
+        found = (getattr(getattr(kind, name, None), "__code__", None) for name in ("forward", "_norm"))
+        return [x and (x.co_code, x.co_names, x.co_consts) for x in found]
+
+    for family, form in (("llama", _rms_norm), ("gemma", _gemma_norm)):
+        source = import_module(f"transformers.models.{family}.modeling_{family}")
+        if code(kind) == code(getattr(source, f"{family.title()}RMSNorm")):
+            return form
+    return None
 
 
 def leaf(module: nn.Module, x: Tensor) -> Tensor:

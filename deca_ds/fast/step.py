@@ -20,18 +20,21 @@ from deca_ds.fast.allocator import keep_few_kernels, keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
 from deca_ds.fast.decoder import Pass
-from deca_ds.fast.families import containers, family_of, foreign_hook, obstacle
+from deca_ds.fast.families import Family, containers, family_of, foreign_hook, need_for_rows, obstacle
 from deca_ds.fast.layers import lean_form
-from deca_ds.fast.plain import PACKING_HINTS, plain_step
+from deca_ds.fast.own_layers import Layout, OwnLayers, ask_for_lean_form
+from deca_ds.fast.plain import PACKING_HINTS, in_rows, plain_step
 from deca_ds.fast.replays import REPLAYING, Replays
 from deca_ds.fast.stages import Stages
-from deca_ds.fast.stream import upload
+from deca_ds.fast.stream import Stream, upload
+from deca_ds.fast.verification import verify
 from deca_ds.fast.vocabulary import check_token_ids
 from deca_ds.model_status import status_of
 
 logger = logging.getLogger("deca_ds")
 
 _BATCH = ("input_ids", "labels", "attention_mask", "position_ids")
+_ROWS = ("input_ids", "attention_mask", "position_ids")
 _UNDERSTOOD = {*_BATCH, "num_items_in_batch", "use_cache", "return_dict", *PACKING_HINTS}
 #: In place of a first stage: this rank needs the stock forward.
 _STOCK = -1
@@ -70,6 +73,9 @@ class FastStep:
         self.reason: str | None = None
         self._stock = model.forward
         self._signature = inspect.signature(model.forward)
+        #: Of a fast model, one of these: its layers as written out here, or its own.
+        self._family: Family | None = None
+        self._own: OwnLayers | None = None
         self._int8 = False
         self._told: set[str] = set()
         self._modules: list[nn.Module] = []
@@ -93,6 +99,11 @@ class FastStep:
     def is_fast(self) -> bool:
         return self.reason is None
 
+    @property
+    def padded(self) -> str | None:
+        """Why a fast model still gives each example a padded row, if it does."""
+        return self._own.padded if self._own else None
+
     def round_frozen_layers(self, on: bool) -> None:
         if on and not self.is_fast:
             raise ConfigError(f"'frozen_int8' is part of the fast step, and {self.reason}; turn it off")
@@ -104,7 +115,7 @@ class FastStep:
 
     def load_cache(self, saved: Mapping[str, Tensor]) -> None:
         """Take over a `cache.state_dict()` that was saved with the weights which the model holds now."""
-        if self.is_fast:
+        if self._family:
             self.cache.load_state_dict(saved, self._device())
             self._stages.vouch()
 
@@ -125,6 +136,12 @@ class FastStep:
             if per_example:
                 raise DataError("per_example needs input_ids and labels of shape [rows, tokens]")
             return self._stock(*args, **kwargs)
+        if (
+            not per_example
+            and _foreign(inputs)
+            and any(x is not None and x.shape != ids.shape for x in (labels, mask))
+        ):
+            return self._stock(*args, **kwargs)  # they also cover a cache, or an image
         batch = Batch(ids, labels, mask, positions)
         wants_logits = not (per_example or self.model.training or torch.is_grad_enabled())
         output = None if wants_logits or not self.is_fast else self._fast(batch, inputs, per_example)
@@ -132,34 +149,48 @@ class FastStep:
             output = plain_step(self._stock, batch, inputs, per_example, self._device())
         return output
 
+    def verify(self) -> None:
+        """Try the model's own layers, as the first call with labels does. Collective if it is sharded."""
+        while (own := self._own) and not own.logits:
+            reason = verify(self.model, own, self._device())
+            if self._agree(_STOCK if reason else 0) != _STOCK:
+                return
+            reason = reason or "it failed a trial on another rank"
+            if own.padded:
+                self._refuse(reason)
+            else:
+                self._own = OwnLayers(self.model, reason)
+
     def _fast(self, batch: Batch, inputs: dict[str, Any], per_example: bool) -> Any:
         """The output, or None if a rank of the client has a call that only the stock forward answers."""
-        assert self._family is not None
-        model, active = self.model, status_of(self.model).active
-        trimmed = [example.trimmed() for example in batch.examples]
+        if self._own:
+            if self._agree(0 if self._understands(batch, inputs) else _STOCK) == _STOCK:
+                return None
+            self.verify()
+            if not self.is_fast:
+                return None
+        whole = bool(self._own and (self.padded or self._own.needs_every_token))
+        trimmed = batch.examples if whole else [example.trimmed() for example in batch.examples]
         examples = [example for example in trimmed if len(example.tokens)] or [FILLER]
         self._check_range(examples)
-        deterministic = not any(map(_drops, self._modules))
-        frozen, unchanged = self._stages.survey()
-        self.cache.invalidate(unchanged)
-        # Only under DECA is every write to the weights announced.
-        caching = deterministic and active is not None and torch.is_grad_enabled() and self.cache.budget != 0
-        frozen = frozen if torch.is_grad_enabled() else 0
-        caching = caching and frozen > 1
-        entries = [self.cache.get(example, frozen) if caching else None for example in examples]
-        start = min(entry.depth if entry else 0 for entry in entries)
-        start = self._agree(start if self._understands(batch, inputs) else _STOCK)
-        if start == _STOCK:
-            return None
-        device = self._device()
+        device, deterministic = self._device(), not any(map(_drops, self._modules))
         if device.type == "cpu":
             keep_freed_memory()
         if self._int8:
             int8.require_support(device)
-        replays = self._replays(device) if deterministic and status_of(model).optimizer else None
-        losses = Pass(model, self._family, examples, device, deterministic, replays).losses(
-            start, frozen, entries, self.cache if caching else None
-        )
+        added = 0
+        if not self._own:
+            losses = self._written_out(examples, self._understands(batch, inputs), deterministic)
+        elif self.padded:
+            given, kept = in_rows(
+                batch, {name: inputs[name] for name in _ROWS if inputs.get(name) is not None}, device
+            )
+            losses, added = self._own.losses(Layout(given, np.flatnonzero(kept)), examples)
+        else:
+            stream = Stream(examples, device, deterministic and not (whole or self._own.is_noisy))
+            losses, added = self._own.losses(Layout.of(stream), examples)
+        if losses is None:
+            return None
         counts = [int((example.targets != IGNORED).sum()) for example in trimmed]
         losses = losses[: sum(counts)]  # drops the filler's
         if per_example:
@@ -171,7 +202,27 @@ class FastStep:
             loss = losses.sum() / (
                 items.to(device, non_blocking=True) if isinstance(items, Tensor) else items
             )
+            loss = loss + added if isinstance(added, Tensor) else loss
         return (loss,) if inputs.get("return_dict") is False else CausalLMOutputWithPast(loss=loss)
+
+    def _written_out(
+        self, examples: Sequence[Example], understood: bool, deterministic: bool
+    ) -> Tensor | None:
+        assert self._family is not None
+        status, device = status_of(self.model), self._device()
+        frozen, unchanged = self._stages.survey()
+        self.cache.invalidate(unchanged)
+        frozen = frozen if torch.is_grad_enabled() else 0
+        # Only under DECA is every write to the weights announced.
+        caching = deterministic and status.active is not None and self.cache.budget != 0 and frozen > 1
+        entries = [self.cache.get(example, frozen) if caching else None for example in examples]
+        start = self._agree(min(entry.depth if entry else 0 for entry in entries) if understood else _STOCK)
+        if start == _STOCK:
+            return None
+        replays = self._replays(device) if deterministic and status.optimizer else None
+        return Pass(self.model, self._family, examples, device, deterministic, replays).losses(
+            start, frozen, entries, self.cache if caching else None
+        )
 
     def _replays(self, device: torch.device) -> Replays | None:
         if device.type not in REPLAYING or self._int8 or not torch.is_grad_enabled():
@@ -182,8 +233,7 @@ class FastStep:
         return replays if replays.survey() else None
 
     def _understands(self, batch: Batch, inputs: dict[str, Any]) -> bool:
-        given = (name for name, value in inputs.items() if value is not None and value is not False)
-        reasons = [f"'{name}'" for name in given if name not in _UNDERSTOOD]
+        reasons = [f"'{name}'" for name in _foreign(inputs)]
         if not batch.separable:
             reasons.append("labels that are predicted from padding, or a mask with holes")
         if hook := foreign_hook(self.model, self._modules):
@@ -194,7 +244,7 @@ class FastStep:
         return not reasons
 
     def _check_range(self, examples: Sequence[Example]) -> None:
-        size = self.model.config.vocab_size
+        size = self.model.config.get_text_config().vocab_size
         targets = np.concatenate([example.targets for example in examples])
         wrong = targets[(targets != IGNORED) & ((targets < 0) | (targets >= size))]
         if len(wrong):
@@ -222,23 +272,33 @@ class FastStep:
         # transformers' hub kernels set `forward` anew at each switch between train() and eval().
         if modules == self._modules and all(map(forward_override.is_installed, self._overridden)):
             return
-        self._modules, self.reason, self._family = modules, obstacle(model), family_of(model)
-        self._overridden = []
+        self._modules, self._overridden = modules, []
         if modules != before:
             self.cache.invalidate()
-            status_of(model).replays = None
-        if self.reason or self._family is None:
-            logger.warning("Taking the plain step, not the fast one: %s.", self.reason)
+            status_of(model).replays = self._own = None
+        if reason := obstacle(model):
+            self._refuse(reason)
             return
-        if modules != before:
-            self._stages = Stages(model, self._family)
+        self.reason, family = None, family_of(model)
+        if family and (modules != before or not self._family):
+            self._stages = Stages(model, family)
+        self._family, self._own = (
+            family,
+            None if family else self._own or OwnLayers(model, need_for_rows(model)),
+        )
         leaves = [
             module for module in modules if lean_form(module) and not forward_override.is_foreign(module)
         ]
-        self._overridden = [*containers(model, self._family), *leaves]
+        self._overridden = [*(containers(model, family) if family else ()), *leaves]
         for module in self._overridden:
             forward_override.install(module)
             int8.mark(module, self._int8)
+        for module in () if family else leaves:
+            ask_for_lean_form(module)
+
+    def _refuse(self, reason: str) -> None:
+        self.reason, self._family, self._own, self._overridden = reason, None, None, []
+        logger.warning("Taking the plain step, not the fast one: %s.", reason)
 
     def _listen(self) -> None:
         """Repeated at every call, since a copy of the model has a new status."""
@@ -249,10 +309,16 @@ class FastStep:
             found.listeners.append(self._changed)
 
     def _changed(self, names: Collection[str]) -> None:
-        self.cache.invalidate(self._stages.first_named(names) if self.is_fast else 0)
+        self.cache.invalidate(self._stages.first_named(names) if self._family else 0)
 
     def _loaded(self, *_: Any) -> None:
         self.cache.invalidate()
+
+
+def _foreign(inputs: Mapping[str, Any]) -> list[str]:
+    return [
+        name for name, x in inputs.items() if x is not None and x is not False and name not in _UNDERSTOOD
+    ]
 
 
 def _drops(module: nn.Module) -> bool:

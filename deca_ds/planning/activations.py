@@ -16,7 +16,7 @@ from deca_ds.algorithm.blocks import find_layers
 from deca_ds.data.batches import IGNORED, MicroBatch
 from deca_ds.errors import ConfigError
 from deca_ds.fast import fast_step
-from deca_ds.fast.attention import attend
+from deca_ds.fast.attention import attend, is_usual
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class Activations:
 
 def trace(model: Any, batch: MicroBatch, on_gpu: bool) -> Activations:
     """`model` is on the meta device, in training mode and without checkpointing. It is left all trainable."""
-    fast = fast_step(model).is_fast
+    step = fast_step(model)
+    with _WithoutValues(on_gpu):
+        step.verify()
+    fast = step.is_fast
     if fast:
         inputs, predictions = batch, int((batch["labels"] != IGNORED).sum())
     else:
@@ -138,9 +141,9 @@ class _WithoutValues(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is attend:
-            _, q, k, v, *_, dropout = args
+            _, q, k, v, _, _, _, *unusual = args
             # A CPU's many small tiles would take long to trace, and leave nothing behind.
-            if not (self._on_gpu or dropout):
+            if is_usual(q, v, *unusual) and not self._on_gpu:
                 return _KeepsItsInputs.apply(q.clone(), k.clone(), v)
             with self:
                 return unwrap(attend)(*args)

@@ -92,6 +92,11 @@ class RunConfig(Settings):
         None,
         description="Of the weights. Unset: bfloat16 where it is native and the model is wide, else float32.",
     )
+    freeze: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="Leave as they are the parameters or modules that match, such as '*.experts'.",
+    )
     freeze_embeddings: bool = Field(False, description="Leave the input and output embeddings as they are.")
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
     frozen_int8: bool = Field(

@@ -8,6 +8,7 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -40,6 +41,8 @@ def announce(run: RunConfig, optimizer: DECA, steps: int, sizes: list[int], held
         graph = f"of the sites {site.named(range(len(sizes)))}"
     trained = sum(block.size for block in blocks)
     logger.info(f"Model    {run.model}: {trained:,} parameters to train in {len(blocks)} blocks, {run.dtype}")
+    device = optimizer.world.device
+    logger.info(f"Device   {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'CPU'}")
     logger.info(f"Clients  {len(sizes)}, with {_each(sizes, '{:,}')} examples")
     if held_out:
         logger.info(

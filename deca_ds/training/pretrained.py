@@ -22,6 +22,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
+from deca_ds.algorithm.blocks import matching
 from deca_ds.checkpoint.base_model import beside_the_text_model
 from deca_ds.data.examples import Examples
 from deca_ds.data.source import Source
@@ -107,6 +108,9 @@ def base_weights(run: RunConfig) -> dict[str, torch.Tensor]:
 def prepare_model(model: PreTrainedModel, run: RunConfig) -> PreTrainedModel:
     for name in beside_the_text_model(model):
         model.get_parameter(name).requires_grad_(False)
+    for pattern in run.freeze or ():
+        for name in matching(model, pattern, "freeze"):
+            model.get_parameter(name).requires_grad_(False)
     if run.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)
@@ -121,7 +125,14 @@ def _check_kind(name: str, config: Any) -> None:
     kind = config.model_type
     # BERT and its kin load as causal models, but see the answer unless configured as decoders.
     bidirectional = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or bidirectional:
+    # The loss of a translator's decoder, and of these, is for labels that are not shifted.
+    unshifted = type(config).is_encoder_decoder or kind in ("cpmant", "trocr", "xlm", "xlnet")
+    if (
+        kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or config.is_encoder_decoder
+        or bidirectional
+        or unshifted
+    ):
         raise ConfigError(
             f"{name} ({kind}) is not a causal language model. Train it in your own script with deca_ds.DECA"
         )

@@ -236,7 +236,7 @@ class RankRun:
         """What must not change between a checkpoint and its resume."""
         run, optimizer = self.run, self.optimizer
         return (
-            run.model_dump(include={"clients", "dtype", "freeze_embeddings", "frozen_int8"})
+            run.model_dump(include={"clients", "dtype", "freeze", "freeze_embeddings", "frozen_int8"})
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
             | {"preference_beta": run.preference_beta if self.engine.objective.has_reference else None}
             | {"adapter_rank": optimizer.config.rank or None}

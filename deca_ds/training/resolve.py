@@ -22,7 +22,16 @@ _GROUP_OF = {
     if name not in hidden
 }
 #: Of the run's own settings, those that a resume may not change. The length, the batch and the ranks may.
-_KEPT = {"dtype", "frozen_int8", "freeze_embeddings", "seed", "eval_every", "hold_out", "preference_beta"}
+_KEPT = {
+    "dtype",
+    "frozen_int8",
+    "freeze",
+    "freeze_embeddings",
+    "seed",
+    "eval_every",
+    "hold_out",
+    "preference_beta",
+}
 
 
 def resolve(flags: dict[str, Any], file: Path | None = None) -> TrainConfig:

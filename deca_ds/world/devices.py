@@ -10,6 +10,7 @@ from deca_ds.transport.base import Peer
 
 
 def count_gpus() -> int:
+    """By the driver's word, which does not mean that this torch can use them."""
     return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
 
 
@@ -21,8 +22,14 @@ def skip_gpu_search() -> None:
 
 def claim(local_rank: int) -> torch.device:
     """The ranks of a host take its GPUs in turn."""
-    if not count_gpus() or not torch.cuda.is_available():
+    if not count_gpus():
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"this host has {count_gpus()} GPU(s), but torch {torch.__version__} cannot use them, most likely since "
+            f"the driver is too old for CUDA {torch.version.cuda}. Update the driver, install a torch for the CUDA that "
+            "`nvidia-smi` shows, or set DS_ACCELERATOR=cpu to train on the CPU"
+        )
     device = torch.device("cuda", local_rank % count_gpus())
     torch.cuda.set_device(device)
     return device

@@ -23,11 +23,15 @@ CONFIGS = {
     ),
     "neox": ("gpt_neox", {"intermediate_size": 48}),
     "neox-serial": ("gpt_neox", {"intermediate_size": 48, "use_parallel_residual": False}),
-    "gemma2": ("gemma2", GATED),
+    "gemma2": ("gemma2", GATED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", GATED | {"sliding_window": 4, "sliding_window_pattern": 2}),
     "mixtral": ("mixtral", GATED | {"num_local_experts": 4}),
+    "phi3": ("phi3", {"intermediate_size": 48}),
+    "lfm2": ("lfm2", GATED | {"layer_types": ["conv", "full_attention", "conv"]}),
+    "doge": ("doge", GATED),
 }
-PLAIN = ("gemma2", "mixtral")
-FAST = [name for name in CONFIGS if name not in PLAIN]
+#: Those that run their own layers. The last two need a row for each example, and Doge shows it only in its trial.
+OWN = ("gemma2", "gemma3", "mixtral", "phi3", "lfm2", "doge")
 
 
 def build(name="llama", tied=False, **changes):

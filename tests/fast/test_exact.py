@@ -6,12 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from deca_ds import fast_step
 from deca_ds.fast import head, ops
 from tests.fast.models import (
-    FAST,
-    PLAIN,
+    CONFIGS,
+    OWN,
     assert_same,
     blocks,
     build,
@@ -34,7 +35,7 @@ def pair(*args, **kwargs):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_every_block_gets_the_stock_loss_and_gradients(name, tied):
     model, stock = pair(name, tied)
     examples = draw()
@@ -54,7 +55,7 @@ def test_any_lengths_and_shared_prefixes_are_exact(lengths, shared, seed):
     assert_same(outcome(model, model(**flat(examples)).loss), outcome(stock, stock_loss(stock, examples)))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "neox", *PLAIN])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "neox", *OWN])
 def test_nothing_attends_across_examples(name):
     model, stock = pair(name)
     examples = draw()
@@ -63,14 +64,14 @@ def test_nothing_attends_across_examples(name):
         assert_same(model(**flat(examples), per_example=True).loss, stock_losses(stock, examples))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "lfm2"])
 def test_left_padding_keeps_the_stock_positions(name):
     model, stock = pair(name)
     batch = padded(draw(), "left") | {"num_items_in_batch": torch.tensor(40)}
     assert_same(outcome(model, model(**batch).loss), outcome(stock, stock(**batch).loss))
 
 
-@pytest.mark.parametrize("name", ["phi", "gpt2"])
+@pytest.mark.parametrize("name", ["phi", "gpt2", "gemma2"])
 def test_small_chunks_onednn_and_weighted_examples_are_exact(name, monkeypatch):
     monkeypatch.setitem(head.MOST_LOGITS, "cpu", 5 * 600)
     monkeypatch.setattr(head, "_CACHED", 2 * 600)
@@ -82,7 +83,7 @@ def test_small_chunks_onednn_and_weighted_examples_are_exact(name, monkeypatch):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("name", ["llama", "neox"])
+@pytest.mark.parametrize("name", ["llama", "neox", "gemma3"])
 def test_bf16_is_as_close_to_fp32_as_the_stock_forward_is(name, autocast):
     model, stock = pair(name)
     batch = padded(draw())
@@ -110,17 +111,55 @@ def test_backward_stops_at_the_active_block(checkpointing):
     assert seen == [False, True, True]
 
 
-def test_a_batch_without_labels_has_zero_loss_and_gradients():
-    model, _ = pair()
+@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
+def test_a_batch_without_labels_has_zero_loss_and_gradients(name):
+    model, _ = pair(name)
     batch = flat(draw())
     found = outcome(model, model(**batch | {"labels": torch.full_like(batch["labels"], -100)}).loss)
     assert len(found) == 1 + len(list(model.parameters()))
     assert not any(value.any() for value in found.values())
 
 
-@pytest.mark.parametrize("name", PLAIN)
-def test_other_models_take_the_plain_step_and_say_why(name, caplog):
-    model, stock = pair(name, **({"output_router_logits": True} if name == "mixtral" else {}))
+@pytest.mark.parametrize("how", ["transformers", "reentrant", "torch"])
+@pytest.mark.parametrize("name", ["gemma3", "lfm2"])
+def test_a_models_own_layers_run_again_as_at_first_under_checkpointing(name, how):
+    model, stock = pair(name)
+    if how == "torch":
+        apply_activation_checkpointing(model, check_fn=lambda module: module in model.model.layers)
+    else:
+        model.activation_checkpointing_enable({"use_reentrant": how == "reentrant"})
+    output = model(**flat(draw()))
+    assert output.logits is None
+    model.generate(draw()[0][0][None], max_new_tokens=2)
+    found, expected = outcome(model, output.loss), outcome(stock, stock_loss(stock, draw()))
+    assert_same([*found.values()], [*expected.values()])
+
+
+def test_rotary_positions_that_go_by_the_longest_example_do_so_here_too():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model, stock = pair(rope_parameters=rope, max_position_embeddings=20)
+    batch = padded(draw((9, 40)))
+    batch["labels"][:, 10:] = -100
+    assert_same(outcome(model, model(**batch).loss), outcome(stock, stock(**batch).loss))
+    assert fast_step(model).is_fast and not fast_step(model).padded
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_that_mixes_tokens_unannounced_is_found_however_slightly_it_does(dtype):
+    class Smoothed(torch.nn.Module):
+        def forward(self, x):
+            return x + 1e-9 * torch.nn.functional.pad(x, (0, 0, 1, -1))
+
+    model = build("phi3").to(dtype)
+    model.model.layers[1].resid_mlp_dropout = Smoothed()
+    step = fast_step(model)
+    assert model(**flat(draw())).logits is None
+    assert step.padded == "its layers carry state from one example to the next"
+
+
+def test_a_model_that_takes_the_plain_step_says_why(caplog):
+    model, stock = pair("gemma2")
+    model.lm_head = torch.nn.Sequential(model.lm_head)
+    assert_same(model(**flat(draw())).loss, stock(**padded(draw())).loss)
     assert not fast_step(model).is_fast
-    assert f"plain step, not the fast one: {type(model).__name__} is not one of" in caplog.text
-    assert_same(outcome(model, model(**flat(draw())).loss), outcome(stock, stock(**padded(draw())).loss))
+    assert "plain step, not the fast one: its output head is not a plain linear layer" in caplog.text

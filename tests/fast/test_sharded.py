@@ -26,6 +26,10 @@ CASES = [
     ("fsdp2", "neox", False, False, 0),
     ("fsdp2 prefetching", "llama", False, False, 0),
     ("fsdp2 root only", "llama", False, False, 0),
+    ("zero3", "gemma3", True, True, 2),
+    ("zero3", "doge", False, False, 2),
+    ("fsdp2", "mixtral", False, True, 2),
+    ("fsdp2", "doge", True, False, 2),
     ("replicated", "llama", False, False, 0),
 ]
 

@@ -63,7 +63,7 @@ def test_offload_moves_weights_and_state_off_the_gpu():
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "qwen3", "gemma2", "phi3", "mixtral", "qwen3_moe", "opt", "falcon"]
+    "family", ["qwen2", "qwen3", "gemma2", "phi3", "mixtral", "qwen3_moe", "gpt_oss", "opt", "falcon"]
 )
 def test_other_families_are_planned_from_a_config_alone(tmp_path, family):
     AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path)

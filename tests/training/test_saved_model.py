@@ -210,3 +210,23 @@ def test_tokens_without_an_embedding_are_refused_by_name_only_if_the_data_uses_t
         )
     assert not (tmp_path / "out").exists()
     train(2, run)
+
+
+def test_a_mixture_of_experts_trains_all_but_what_a_pattern_freezes(inputs, tmp_path):
+    base = write_model(tmp_path / "base")
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 24}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 3, "num_experts_per_tok": 2}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **sizes)).save_pretrained(base)
+    run = inputs | {
+        "model": base,
+        "clients": 1,
+        "max_steps": 8,
+        "adapter_rank": 2,
+        "output": tmp_path / "run",
+    }
+    (refused,) = attempt(2, run | {"freeze": ["*.expert"]})
+    assert refused.code == 1 and "'freeze': '*.expert' matches no parameter; names look like" in refused.text
+    train(2, run | {"freeze": ["*.0.mlp.experts", "*.q_proj.weight"]})
+    before, after = load_file(base / "model.safetensors"), weights(tmp_path / "run")
+    same = {name for name in before if torch.equal(after[name], before[name])}
+    assert same == {name for name in before if ".0.mlp.experts." in name or "q_proj" in name} != set()
