@@ -54,19 +54,25 @@ def workloads(folder: Path, count: int) -> dict[str, Pairs]:
     }
 
 
-def ours(model: Any, tokenizer: Any, pairs: Pairs, folder: Path) -> Callable[[], None]:
+def ours(
+    model: Any, tokenizer: Any, pairs: Pairs, folder: Path, parts: int = 1, **settings: Any
+) -> Callable[[], None]:
     (folder / "pairs.json").write_text(json.dumps(pairs))
-    batches = Batches(Source.open(folder / "pairs.json", DataConfig()).encode(tokenizer), BATCH)
+    batches = Batches(
+        Source.open(folder / "pairs.json", DataConfig()).encode(tokenizer), BATCH // parts, accumulation=parts
+    )
     deca_ds.fast_step(model)
     # A new block at every step, from the embeddings on: the most memory and switching that a run can have.
-    optimizer, steps = deca_ds.DECA(model, inner_steps=1), len(pairs) // BATCH
+    optimizer, steps = deca_ds.DECA(model, inner_steps=1, **settings), len(pairs) // BATCH
     objective = objective_for(batches.examples, 0.1, optimizer.world)
 
     def train() -> None:
         objective.prepare(model, batches, 0, steps)
         for number in range(steps):
-            next(objective.losses(model, objective.batch(batches, number))).backward()
-            optimizer.step()
+            for loss in objective.losses(model, objective.batch(batches, number)):
+                loss.backward()
+                optimizer.accumulate()
+            optimizer.step(accumulated=True)
 
     return train
 
@@ -84,7 +90,9 @@ def theirs(model: Any, tokenizer: Any, pairs: Pairs, folder: Path, **options: An
 
 
 CONTENDERS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "DECA": (ours, {}),
+    "DECA, batches of 4": (ours, {}),
+    "DECA, 4 batches of 1": (ours, {"parts": BATCH}),
+    "DECA without adapters": (ours, {"adapter_rank": 0}),
     "TRL, batches of 4": (theirs, {"per_device_train_batch_size": BATCH}),
     # Less padding and memory, for smaller products.
     "TRL, 4 batches of 1": (theirs, {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH}),

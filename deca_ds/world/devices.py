@@ -27,8 +27,8 @@ def claim(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
         raise ConfigError(
             f"this host has {count_gpus()} GPU(s), but torch {torch.__version__} cannot use them, most likely since "
-            f"the driver is too old for CUDA {torch.version.cuda}. Update the driver, install a torch for the CUDA that "
-            "`nvidia-smi` shows, or set DS_ACCELERATOR=cpu to train on the CPU"
+            f"the driver is too old for CUDA {torch.version.cuda}. Update the driver, install a torch for the CUDA "
+            "that `nvidia-smi` shows, or set DS_ACCELERATOR=cpu to train on the CPU"
         )
     device = torch.device("cuda", local_rank % count_gpus())
     torch.cuda.set_device(device)
