@@ -1,7 +1,7 @@
 """A sum of which nobody sees a share: fixed-point numbers, under pairwise masks that cancel only in the total.
 
 These are the pairwise masks of Bonawitz et al. (2017), "Practical Secure Aggregation", without their recovery.
-A sum that loses a site is abandoned, so no mask is ever taken off, and a late message stays noise.
+A sum that a lost site leaves incomplete is abandoned, so no mask is ever taken off, and a late message stays noise.
 """
 
 import hmac

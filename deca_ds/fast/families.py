@@ -90,8 +90,14 @@ def obstacle(model: Any) -> str | None:
 
 def need_for_rows(model: Any) -> str | None:
     """Why the model's own layers cannot run on a stream, as far as that shows without running them."""
-    if not _ATTENTION.issuperset(getattr(model.config.get_text_config(), "layer_types", None) or ()):
+    config = model.config.get_text_config()
+    if not _ATTENTION.issuperset(getattr(config, "layer_types", None) or ()):
         return "it has layers other than full or sliding attention"
+    # Llama 4 and RoBERTa, in which a short trial may show nothing.
+    if getattr(config, "attn_temperature_tuning", False) or any(
+        hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
+    ):
+        return "it counts positions in its own way"
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention registry"
     return (
@@ -110,7 +116,10 @@ def foreign_hook(model: Any, modules: Sequence[nn.Module]) -> str | None:
         table for module in modules if module is not model for kind in _HOOKS if (table := vars(module)[kind])
     ]
     for hook in (getattr(hook, "func", hook) for table in tables for hook in table.values()):
-        if not str(getattr(hook, "__module__", "")).startswith(_HARMLESS):
+        home = str(getattr(hook, "__module__", ""))
+        # This one runs a layer again in backward, where a model's own layers would have no stream.
+        again = home == "torch.distributed._composable.checkpoint_activation" and not family_of(model)
+        if again or not home.startswith(_HARMLESS):
             return f"the module hook {getattr(hook, '__name__', type(hook).__name__)}"
     return None
 

@@ -95,11 +95,14 @@ class OwnLayers:
         self.logits: Logits | None = None
 
     @property
+    def adds_router_loss(self) -> bool:
+        return any(getattr(config, "output_router_logits", False) for config in self._configs)
+
+    @property
     def needs_every_token(self) -> bool:
         """A router's loss is a mean over all tokens, and some rotary positions go by the longest example."""
         kinds = str([vars(module).get("rope_type") for module in self._modules])
-        routed = any(getattr(config, "output_router_logits", False) for config in self._configs)
-        return routed or "dynamic" in kinds or "longrope" in kinds
+        return self.adds_router_loss or "dynamic" in kinds or "longrope" in kinds
 
     @property
     def is_noisy(self) -> bool:

@@ -58,6 +58,8 @@ def fast_step(
     if "_deca_fast" not in vars(model):
         vars(model)["_deca_fast"] = FastStep(model)
     step: FastStep = vars(model)["_deca_fast"]
+    if getattr(model.forward, "__func__", None) is type(model).forward:  # also after pickling
+        step.take_calls()
     if cache_bytes is not None:
         step.cache = PrefixCache(cache_bytes)
     if frozen_int8 is not None:
@@ -84,7 +86,9 @@ class FastStep:
         self._adopt()
         model.register_load_state_dict_post_hook(self._loaded)
         self._listen()
+        self.take_calls()
 
+    def take_calls(self) -> None:
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return vars(self)["_deca_fast"](*args, **kwargs)
 
@@ -93,7 +97,7 @@ class FastStep:
         vars(forward)["__signature__"] = self._signature.replace(
             parameters=[own, *self._signature.parameters.values()]
         )
-        model.forward = MethodType(forward, model)
+        self.model.forward = MethodType(forward, self.model)
 
     @property
     def is_fast(self) -> bool:
@@ -103,6 +107,10 @@ class FastStep:
     def padded(self) -> str | None:
         """Why a fast model still gives each example a padded row, if it does."""
         return self._own.padded if self._own else None
+
+    @property
+    def adds_router_loss(self) -> bool:
+        return bool(self._own and self._own.adds_router_loss)
 
     def round_frozen_layers(self, on: bool) -> None:
         if on and not self.is_fast:
@@ -159,6 +167,7 @@ class FastStep:
             if own.padded:
                 self._refuse(reason)
             else:
+                logger.info("The fast step keeps this model's padding: %s.", reason)
                 self._own = OwnLayers(self.model, reason)
 
     def _fast(self, batch: Batch, inputs: dict[str, Any], per_example: bool) -> Any:
@@ -169,7 +178,9 @@ class FastStep:
             self.verify()
             if not self.is_fast:
                 return None
-        whole = bool(self._own and (self.padded or self._own.needs_every_token))
+        # Unless it is given positions, a model may count them from the mask.
+        rows = self.padded or (inputs.get("position_ids") is None and not batch.real[:, 0].all())
+        whole = bool(self._own and (rows or self._own.needs_every_token))
         trimmed = batch.examples if whole else [example.trimmed() for example in batch.examples]
         examples = [example for example in trimmed if len(example.tokens)] or [FILLER]
         self._check_range(examples)
@@ -181,7 +192,7 @@ class FastStep:
         added = 0
         if not self._own:
             losses = self._written_out(examples, self._understands(batch, inputs), deterministic)
-        elif self.padded:
+        elif rows:
             given, kept = in_rows(
                 batch, {name: inputs[name] for name in _ROWS if inputs.get(name) is not None}, device
             )

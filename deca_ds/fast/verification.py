@@ -46,14 +46,16 @@ def _compare(model: Any, own: OwnLayers, ids: Tensor, found: Tensor) -> None:
     stock = type(model).forward(model, input_ids=ids, labels=ids, use_cache=False, return_dict=True)
     expected = F.cross_entropy(stock.logits[:, :-1].float().mT, ids[:, 1:], reduction="none")
     coarse = own.head.weight.itemsize < 4 or torch.is_autocast_enabled(ids.device.type) or ids.is_cuda
-    allowed = (2e-2 if coarse else 1e-4) * expected.mean()
+    tight, loose = (share * expected.mean() for share in (1e-4, 2e-2))
     errors = (found.view(expected.shape) - expected).abs()[[0, 1, 3]]
     if errors.isnan().any():
         raise Unsupported("its layers carry state from one example to the next")
     # Medians, since rounding may send a token to another expert.
-    if (errors[:, _SHARED:].median(1).values > allowed).any():
+    if (errors[:, _SHARED:].median(1).values > (loose if coarse else tight)).any():
         raise Unsupported("its layers gave other results in a trial")
-    if (stock.loss - own.router_loss(stock) - expected.mean()).abs() > allowed:
+    if (stock.loss - own.router_loss(stock) - expected.mean()).abs() > (
+        loose if stock.loss.itemsize < 4 else tight
+    ):
         raise Unsupported("its loss is not that of predicting the next token")
 
 

@@ -214,7 +214,9 @@ class FastSftLoss:
     ) -> Any:
         step = vars(self.model).get("_deca_fast")
         plain_loss = self.args.loss_type == "nll" and not (self.compute_loss_func or self.label_smoother)
-        if not (step and step.is_fast and plain_loss and self.model.training) or return_outputs:
+        # TRL has its own weight for a router's loss.
+        routed = self.aux_loss_enabled or (step and step.adds_router_loss)
+        if not (step and step.is_fast and plain_loss and self.model.training) or return_outputs or routed:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
         mask = inputs.get("attention_mask")
         tokens = inputs["input_ids"].new_tensor(inputs["input_ids"].numel()) if mask is None else mask.sum()

@@ -262,6 +262,8 @@ class Elastic(Membership):
         site, before = self._site, set(self.view.members if self.view else view.members)
         if lost := before - set(view.members):
             site.say(f"Lost {site.named(lost)}; {site.named(view.members)} go on.")
+            if self._masked and len(view.members) < FEWEST_MASKED == self._world.clients:
+                site.say("Two sites can each read the other's gradient in their sum, masked or not.")
         if back := set(view.joining) - {site.me.client} - (before if view.taken is not None else set()):
             site.say(f"{site.named(back)} joined at step {view.step}.")
         planned = site.roll.graph.subgraph(view.members).edges

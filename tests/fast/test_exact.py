@@ -1,11 +1,13 @@
 """The fast step's loss and gradients are the stock forward's."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed._composable import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from deca_ds import fast_step
@@ -133,6 +135,24 @@ def test_a_models_own_layers_run_again_as_at_first_under_checkpointing(name, how
     model.generate(draw()[0][0][None], max_new_tokens=2)
     found, expected = outcome(model, output.loss), outcome(stock, stock_loss(stock, draw()))
     assert_same([*found.values()], [*expected.values()])
+
+
+def test_torchs_composable_checkpointing_gives_the_stock_gradients():
+    model, stock = pair("gemma3")
+    for layer in model.model.layers:
+        checkpoint(layer)
+    batch = flat(draw()) | {"use_cache": False}
+    assert_same(outcome(model, model(**batch).loss), outcome(stock, stock_loss(stock, draw())))
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_a_pickled_model_is_fast_again_when_asked(name):
+    model, stock = pair(name)
+    model = pickle.loads(pickle.dumps(model))
+    fast_step(model)
+    output = model(**flat(draw()))
+    assert output.logits is None
+    assert_same(output.loss, stock_loss(stock, draw()))
 
 
 def test_rotary_positions_that_go_by_the_longest_example_do_so_here_too():

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from deca_ds import fast_step
 from deca_ds.errors import ConfigError
@@ -32,6 +33,10 @@ def verdict(kind):
         output = model(**flat(examples))
         assert output.logits is None
         torch.testing.assert_close(outcome(model, output.loss), expected, atol=2e-5, rtol=1e-3)
+        if not step.padded:
+            left = padded(examples, "left")
+            stock = type(model).forward(model, **left, use_cache=False)
+            torch.testing.assert_close(model(**left).loss, stock.loss, atol=2e-5, rtol=0)
     return step.reason, step.padded
 
 
@@ -51,3 +56,14 @@ def test_nine_families_in_ten_are_fast():
     fast, unpadded = (sum(not any(each[:count]) for each in verdicts) for count in (1, 2))
     print(f"{len(verdicts)} families: {fast} are fast, {unpadded} of them on a stream")
     assert fast >= 0.9 * len(verdicts) and unpadded >= 0.55 * len(verdicts)
+
+
+def test_what_a_trial_in_16_bits_or_on_few_tokens_could_miss():
+    def step_of(kind, **changes):
+        config = AutoConfig.for_model(kind, **zoo.shrunk(AutoConfig.for_model(kind)) | changes)
+        step = fast_step(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+        step.verify()
+        return step
+
+    assert step_of("bamba").is_fast and not step_of("bamba", z_loss_coefficient=1e-3).is_fast
+    assert step_of("roberta").padded and step_of("llama4_text", layer_types=["full_attention"] * 4).padded

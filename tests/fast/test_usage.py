@@ -4,15 +4,25 @@ import copy
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
+import datasets
 import pytest
 import torch
+import trl
 from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorWithFlattening,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.integrations.neftune import activate_neftune
 
 from deca_ds import DECA, DecaError, fast_step
+from deca_ds.integrations.trainer import FastSftLoss
 from tests.fast.models import assert_same, blocks, build, draw, flat, outcome, padded, stock_loss, train_only
+from tests.training.runs import write_model
 
 
 @pytest.fixture
@@ -203,3 +213,20 @@ def test_bad_input_is_refused_with_its_cause(model):
         model(batch["input_ids"], per_example=True)
     with pytest.raises(DecaError, match="cache_bytes"):
         fast_step(model, -1)
+
+
+@pytest.mark.parametrize("configured", [False, True])
+def test_trls_own_weight_for_a_routers_loss_holds(tmp_path, configured):
+    tokenizer = AutoTokenizer.from_pretrained(write_model(tmp_path / "model"))
+    rows = datasets.Dataset.from_list([{"input_ids": ids.tolist()} for ids, _ in draw()])
+    options = {"use_cpu": True, "bf16": False, "loss_type": "nll", "gradient_checkpointing": False}
+    options |= {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2, "max_steps": 1}
+
+    def loss(kind):
+        model = build("mixtral", output_router_logits=configured, router_aux_loss_coef=0.5)
+        if kind is not trl.SFTTrainer:
+            fast_step(model)
+        config = trl.SFTConfig(tmp_path, save_strategy="no", **options)
+        return kind(model, config, train_dataset=rows, processing_class=tokenizer).train().training_loss
+
+    assert loss(type("Fast", (FastSftLoss, trl.SFTTrainer), {})) == pytest.approx(loss(trl.SFTTrainer))

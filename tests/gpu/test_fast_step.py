@@ -14,7 +14,7 @@ EXAMPLES = draw((90, 3, 140, 17), shared=6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gpt2", "neox"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gpt2", "neox", "gemma3", "phi3"])
 def test_gradients_are_as_close_to_fp64_as_the_stock_forward_s(name, dtype):
     exact = build(name, tied=True).to("cuda", torch.float64)
     stock, model = (copy.deepcopy(exact).to(dtype) for _ in range(2))
