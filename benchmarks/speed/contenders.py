@@ -85,12 +85,16 @@ class Contender:
 
 class Deca(Contender):
     def __init__(self, model: Any, blocks: Sequence[Block], inner_steps: int, entry: Entry) -> None:
-        prefixes = tuple(f"{module}." for block in blocks for module in block.modules)
+        named = [block.modules for block in blocks]
+        if entry.adapter_rank:  # all layers learn, and the blocks that are not timed come last
+            layers = (f"model.layers.{depth}" for depth in range(len(model.model.layers)))
+            named += [[layer] for layer in layers if not any(layer in block.modules for block in blocks)]
+        prefixes = tuple(f"{module}." for modules in named for module in modules)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name.startswith(prefixes))
         deca_ds.DECA.settle = self._timed(deca_ds.DECA.settle)  # the process serves this one trial
         self.fast = deca_ds.fast_step(model, frozen_int8=entry.int8)
-        settings = {"lr": LR, "inner_steps": inner_steps, "blocks": [block.modules for block in blocks]}
+        settings = {"lr": LR, "inner_steps": inner_steps, "blocks": named}
         settings["adapter_rank"] = entry.adapter_rank
         settings["max_block_size"] = sum(parameter.numel() for parameter in model.parameters())
         if entry.sharding == "zero3":

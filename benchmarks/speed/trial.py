@@ -175,7 +175,8 @@ def _operations(trial: Trial, entry: contenders.Entry, batches: list[Batch]) -> 
     for step, batch in enumerate(batches):
         visit = step // trial.inner_steps
         cached = trial.blocks[visit - 1].depth if visit and entry.feed == "repeating" else 0
-        total += operations.count(
-            config, entry.method, batch, trial.blocks[visit] if entry.blockwise else None, cached
-        )
+        block = trial.blocks[visit] if entry.blockwise else None
+        if block and entry.adapter_rank:
+            block = block._replace(depth=0)
+        total += operations.count(config, entry.method, batch, block, cached)
     return total
