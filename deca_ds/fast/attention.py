@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
+from torch.utils.checkpoint import checkpoint
 
 from deca_ds.fast import cpu_attention, kernels
 from deca_ds.fast.stream import Stream
 
 Angles = tuple[Tensor, Tensor] | None
+_QUERIES = 256
 
 
 @wrap_torch_function(
@@ -108,11 +111,24 @@ def _written_out(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """No kernel of torch's has a cap or sinks, so the scores of a group exist whole."""
-    scores = q @ k.mT * scale
-    scores = (scores / cap).tanh() * cap if cap else scores
-    mask = q.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if mask is None else mask
-    scores = scores.float().masked_fill(~mask, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
-    return F.dropout(scores.softmax(-1)[..., : k.shape[2]], dropout_p).to(v.dtype) @ v
+    """No kernel of torch's has a cap or sinks. The scores exist for a few queries at a time, and again in backward."""
+
+    def attended(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, start: int) -> Tensor:
+        stop = start + q.shape[2]
+        seen = (
+            q.new_ones((q.shape[2], stop), dtype=torch.bool).tril(start)
+            if mask is None
+            else mask[start:stop, :stop]
+        )
+        scores = q @ k[:, :, :stop].mT * scale
+        scores = ((scores / cap).tanh() * cap if cap else scores).float().masked_fill(~seen, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+        return F.dropout(scores.softmax(-1)[..., :stop], dropout_p).to(v.dtype) @ v[:, :, :stop]
+
+    sinks = None if sinks is None else sinks.to(torch.float32, copy=True)
+    again: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": bool(dropout_p) and not q.is_meta}
+    parts = enumerate(q.split(_QUERIES, 2))
+    return torch.cat(
+        [checkpoint(attended, part, k, v, sinks, at * _QUERIES, **again) for at, part in parts], 2
+    )

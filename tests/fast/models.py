@@ -23,7 +23,10 @@ CONFIGS = {
     ),
     "neox": ("gpt_neox", {"intermediate_size": 48}),
     "neox-serial": ("gpt_neox", {"intermediate_size": 48, "use_parallel_residual": False}),
-    "gemma2": ("gemma2", GATED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "gemma2": (
+        "gemma2",
+        GATED | {"sliding_window": 6, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    ),
     "gemma3": ("gemma3_text", GATED | {"sliding_window": 4, "sliding_window_pattern": 2}),
     "mixtral": ("mixtral", GATED | {"num_local_experts": 4}),
     "phi3": ("phi3", {"intermediate_size": 48}),

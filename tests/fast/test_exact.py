@@ -11,7 +11,7 @@ from torch.distributed._composable import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from deca_ds import fast_step
-from deca_ds.fast import head, ops
+from deca_ds.fast import attention, head, ops
 from tests.fast.models import (
     CONFIGS,
     OWN,
@@ -78,6 +78,7 @@ def test_small_chunks_onednn_and_weighted_examples_are_exact(name, monkeypatch):
     monkeypatch.setitem(head.MOST_LOGITS, "cpu", 5 * 600)
     monkeypatch.setattr(head, "_CACHED", 2 * 600)
     monkeypatch.setattr(ops, "_LARGE", 0)
+    monkeypatch.setattr(attention, "_QUERIES", 4)
     model, stock = pair(name, vocab_size=600)
     examples, weights = draw(), torch.tensor([0.1, -0.2, 0.05, 0.0])
     actual = outcome(model, model(**flat(examples), per_example=True).loss @ weights)
@@ -123,7 +124,7 @@ def test_a_batch_without_labels_has_zero_loss_and_gradients(name):
 
 
 @pytest.mark.parametrize("how", ["transformers", "reentrant", "torch"])
-@pytest.mark.parametrize("name", ["gemma3", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
 def test_a_models_own_layers_run_again_as_at_first_under_checkpointing(name, how):
     model, stock = pair(name)
     if how == "torch":

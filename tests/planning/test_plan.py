@@ -66,7 +66,7 @@ def test_offload_moves_weights_and_state_off_the_gpu():
     "family", ["qwen2", "qwen3", "gemma2", "phi3", "mixtral", "qwen3_moe", "gpt_oss", "opt", "falcon"]
 )
 def test_other_families_are_planned_from_a_config_alone(tmp_path, family):
-    AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path)
+    AutoConfig.for_model(family, num_hidden_layers=4, num_local_experts=8).save_pretrained(tmp_path)
     settings = {"model": tmp_path, "clients": 2, "gpu_memory": "900GB"}
     short, long = (plan(**settings, max_length=n)["memory"][0]["parts"]["activations"] for n in (1024, 2048))
     assert 1.9 * short < long < 2.3 * short
