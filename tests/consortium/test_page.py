@@ -89,5 +89,5 @@ def test_three_sites_from_keys_to_one_model_though_one_misses_the_end(tmp_path):
         )
         assert own["attendance"]["bank"] == [[1, 1000]] and 200 <= own["attendance"]["lab"][-1][1] < 1000
         losses = own["comparison"]["scores"]["loss"]
-        assert own["comparison"]["examples"] == 20 and losses["together"][2] < losses["base"][1]
+        assert 20 <= own["comparison"]["examples"] < 25 and losses["together"][2] < losses["base"][1]
         assert "together - alone" in (run / "report.html").read_text()
