@@ -81,7 +81,9 @@ def write_sites(
         ]
         further = [entries[other].model_dump(exclude={"address"}) for other in nx.non_neighbors(graph, site)]
         own = {"name": f"site-{site}", "listen": addresses.get(site), "deadline": deadline}
-        file.write_text(json.dumps(own | {"neighbours": neighbours, "further": further}))
+        file.write_text(
+            json.dumps(own | {"neighbours": neighbours} | ({"further": further} if further else {}))
+        )
     for port in ports.values():
         port.close()
     return files

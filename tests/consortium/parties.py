@@ -3,7 +3,7 @@
 import json
 
 from tests.ranks import free_port, run_ranks
-from tests.sites.network import in_thread
+from tests.threads import in_thread
 from tests.training.runs import TOPICS, command, typed, write_model, write_topics
 
 NAMES = ("bank", "clinic", "lab")

@@ -15,7 +15,7 @@ from deca_ds.sites import handover
 from deca_ds.sites.job import read_site
 from deca_ds.sites.links import Links
 from deca_ds.training.model_sharing import Offer, fetch_model
-from tests.sites.network import in_thread
+from tests.threads import in_thread
 from tests.training.runs import write_model
 
 

@@ -21,7 +21,8 @@ from tests.contract import scenarios
 from tests.contract.scenarios import CLIENTS, SCENARIOS, STAMP
 from tests.contract.strict_nccl import join_strictly
 from tests.ranks import run_ranks
-from tests.sites.network import in_threads, site_world
+from tests.sites.network import site_world
+from tests.threads import in_threads
 
 # NCCL has no answer to a wrong size but the timeout.
 NOT_FOR_NCCL = ["a_wrong_size_is_refused_by_name_and_overruns_nothing"]

@@ -14,7 +14,7 @@ import deca_ds
 from tests import toys
 from tests.dropin import tiny
 from tests.ranks import run_ranks
-from tests.sites.network import in_threads
+from tests.threads import in_threads
 from tests.training.runs import command, flags
 
 PRESETS = ("default", "paper", "wan")

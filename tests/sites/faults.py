@@ -16,7 +16,8 @@ from deca_ds.sites.config import read_keys
 from deca_ds.sites.job import read_site
 from deca_ds.sites.links import Links
 from tests import toys
-from tests.sites.network import in_thread, site_world
+from tests.sites.network import site_world
+from tests.threads import in_thread
 
 DEADLINE = 0.5
 STEPS = 24

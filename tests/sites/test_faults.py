@@ -12,7 +12,8 @@ import deca_ds
 from benchmarks.loopback_sites import write_sites
 from tests import toys
 from tests.sites.faults import DEADLINE, STEPS, Fault, Killed, Story
-from tests.sites.network import in_threads, site_world
+from tests.sites.network import site_world
+from tests.threads import in_threads
 
 GRAPHS = [
     nx.cycle_graph(4),

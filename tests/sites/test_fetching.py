@@ -15,7 +15,8 @@ from deca_ds.optimizer.backlog import Backlog
 from deca_ds.sites import wire
 from deca_ds.sites.links import Links
 from tests import toys
-from tests.sites.network import in_thread, in_threads, site_world
+from tests.sites.network import site_world
+from tests.threads import in_thread, in_threads
 
 
 def test_an_interrupted_fetch_goes_on_where_it_ended_and_with_another_neighbour(tmp_path):

@@ -24,8 +24,9 @@ from deca_ds.sites.probe import examine_links
 from deca_ds.transport.base import GOSSIP, SUM, Peer, Stamp
 from tests import toys
 from tests.sites.faults import STEPS, Story
-from tests.sites.network import in_thread, in_threads, site_world
+from tests.sites.network import site_world
 from tests.sites.test_faults import assert_one_trained_model
+from tests.threads import in_thread, in_threads
 
 
 def test_keys_are_private_and_never_replaced(tmp_path, capsys):

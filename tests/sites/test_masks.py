@@ -24,7 +24,8 @@ from deca_ds.sites.transport import SiteTransport
 from deca_ds.sites.wire import View
 from deca_ds.transport.base import SUM
 from tests import toys
-from tests.sites.network import in_threads, site_world
+from tests.sites.network import site_world
+from tests.threads import in_threads
 
 WORDS, WIDTH, STEPS = 512, 16, 4
 SIZE = WORDS * WIDTH

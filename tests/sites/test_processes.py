@@ -16,7 +16,7 @@ from deca_ds.training.engines import Engine
 from tests import toys
 from tests.dropin import tiny
 from tests.ranks import run_ranks
-from tests.sites.network import in_thread
+from tests.threads import in_thread
 from tests.training.runs import TOPICS, command, distance, flags, metrics, summary, write_model, write_topics
 
 EARLY, LATE, STEPS = 11, 40, 80
