@@ -66,6 +66,7 @@ def write_sites(
     deadline: float = 60,
     host: str = "127.0.0.1",
     wires: Wires | None = None,
+    all_keys: bool = True,
 ) -> list[Path]:
     ports = {site: socket.create_server((host, 0)) for site in graph if site not in dial_only}
     addresses = {site: f"{host}:{port.getsockname()[1]}" for site, port in ports.items()}
@@ -82,7 +83,7 @@ def write_sites(
         further = [entries[other].model_dump(exclude={"address"}) for other in nx.non_neighbors(graph, site)]
         own = {"name": f"site-{site}", "listen": addresses.get(site), "deadline": deadline}
         file.write_text(
-            json.dumps(own | {"neighbours": neighbours} | ({"further": further} if further else {}))
+            json.dumps(own | {"neighbours": neighbours} | ({"further": further} if all_keys else {}))
         )
     for port in ports.values():
         port.close()

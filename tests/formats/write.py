@@ -36,7 +36,7 @@ def write(folder, release):
     folder = Path(folder)
     write_model(folder / "base", hidden_size=8, intermediate_size=12)
     write_topics(folder / "train.csv", 96, seed=0)
-    write_sites(folder, nx.path_graph(programs.SITES))
+    write_sites(folder, nx.path_graph(programs.SITES), all_keys=False)
     for site in range(programs.SITES):
         write_topics(folder / f"site-{site}.csv", 24 * (1 + site), seed=site)
     programs.sites(folder)
