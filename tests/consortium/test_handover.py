@@ -1,5 +1,6 @@
 """A model between two sites, when the link or the server is at fault."""
 
+import random
 import time
 from contextlib import contextmanager
 from threading import Event
@@ -44,9 +45,10 @@ def served(folder, model, renamed=None, weights=None):
 
 
 def test_lost_messages_are_asked_for_again(tmp_path, model, monkeypatch):
-    send, count = Links._send, iter(range(10**9))
+    # By chance: a fixed period can fall on the same request in every retry.
+    send, chance = Links._send, random.Random(0)
     monkeypatch.setattr(handover, "_PATIENCE", 0.5)
-    monkeypatch.setattr(Links, "_send", lambda *args: next(count) % 7 and send(*args))
+    monkeypatch.setattr(Links, "_send", lambda *args: chance.random() > 1 / 7 and send(*args))
     with served(tmp_path, model) as site:
         fetch_model(tmp_path / "got", site, None, 30, base=False)
     assert all((tmp_path / "got" / path.name).read_bytes() == path.read_bytes() for path in model.iterdir())

@@ -148,7 +148,9 @@ def test_of_two_sites_neither_trains_while_the_other_starts_again(tmp_path):
     time.sleep(7)
     texts = succeeded(start(lab | {"resume": True})), succeeded(staying)
     assert distance(bank["output"], lab["output"]) == 0 and "Waiting for lab." in texts[1]
-    assert [row["step"] for row in metrics(lab["output"])] == list(range(HELD + 2, STEPS + 1))
+    # One more sum may be abandoned as it returns.
+    steps = [row["step"] for row in metrics(lab["output"])]
+    assert steps[0] in (HELD + 2, HELD + 3) and steps == list(range(steps[0], STEPS + 1))
     assert summary(bank["output"])["attendance"] == {"bank": [[1, STEPS]], "lab": [[1, STEPS]]}
 
 
