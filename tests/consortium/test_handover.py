@@ -47,7 +47,7 @@ def served(folder, model, renamed=None, weights=None):
 def test_lost_messages_are_asked_for_again(tmp_path, model, monkeypatch):
     # By chance: a fixed period can fall on the same request in every retry.
     send, chance = Links._send, random.Random(0)
-    monkeypatch.setattr(handover, "_PATIENCE", 0.5)
+    monkeypatch.setattr(handover, "_PATIENCE", 1.5)  # or the server would dial anew between its announcements
     monkeypatch.setattr(Links, "_send", lambda *args: chance.random() > 1 / 7 and send(*args))
     with served(tmp_path, model) as site:
         fetch_model(tmp_path / "got", site, None, 30, base=False)
