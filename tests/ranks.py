@@ -7,9 +7,11 @@ second for each rank instead of a full start-up.
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -17,9 +19,11 @@ _CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range from which the kernel would give it to another test's connection before it is used."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", 10000 + secrets.randbelow(19000)))
+            return probe.getsockname()[1]
 
 
 def run_ranks(count, function, *args, timeout=240, **kwargs):
