@@ -12,7 +12,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-from deca_ds.algorithm.tiles import tile_size
+from deca_ds.algorithm.tiles import tile_size, tiles
 from deca_ds.sharding.common_ranges import CommonRange
 
 type Parts = Sequence[tuple[Tensor, CommonRange]]
@@ -44,15 +44,14 @@ class Masks:
         if any(header[0] for header, _ in headers):
             raise Garbled
         scales = [2.0 ** (_FRACTION + _BITS - int(header[1]).bit_length()) for header, _ in headers]
-        size = tile_size(tally.device)
         for (values, _), scale in zip(parts, scales, strict=True):
-            for tile in values.split(size):
+            for (tile,) in tiles(values):
                 tile.view(torch.int32).copy_(tile.mul_(scale).round_().int())
         add_up(
             self._masked([(values.view(torch.int32), common) for values, common in parts], step), torch.int32
         )
         for (values, _), scale in zip(parts, scales, strict=True):
-            for tile in values.split(size):
+            for (tile,) in tiles(values):
                 torch.mul(tile.view(torch.int32).float(), 1 / scale, out=tile)
         if headers:
             tally.copy_(headers[0][0][HEADER:].double() / 2**_FRACTION)
@@ -75,7 +74,7 @@ class Masks:
             zeros = memoryview(bytes(size * values.itemsize))
             raw = bytearray(len(zeros))
             mask = torch.frombuffer(raw, dtype=values.dtype)
-            for tile in values.split(size):
+            for (tile,) in tiles(values):
                 for other, stream in streams.items():
                     stream.update_into(zeros[: tile.nbytes], raw)
                     tile.add_(mask[: len(tile)].to(tile.device), alpha=1 if other > self._client else -1)
