@@ -35,14 +35,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "inner_steps": 48,
         "layers_per_block": 2,
     },
-    "wan": {
-        "compression": "int2",
-        "closing_compression": "int4",
-        "gossip_every": 10,
-        "stagger": True,
-        "signal": "none",
-    },
+    "wan": {"gradient_rank": 4, "adapter_rank": 2, "adapter_depth": 0.7},
 }
+#: Between sites, unless set.
+EPSILON = 8.0
+CLIP_NORM = 0.1
+#: The settings of privacy, beside 'epsilon'.
+OF_PRIVACY = ("delta", "sample_rate", "clip_norm")
 _GOSSIP_SETTINGS = ("gossip_every", "stagger", "compression", "closing_average", "closing_compression")
 
 
@@ -56,6 +55,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold one JSON object, in braces")
     return content
+
+
+def no_guarantee(cause: str, remedy: str) -> ConfigError:
+    return ConfigError(
+        f"differential privacy cannot be guaranteed for {cause}. Either {remedy}, or among partners who trust each "
+        'other go without it: epsilon="off" (--epsilon off)'
+    )
 
 
 class Settings(BaseModel):
@@ -122,6 +128,9 @@ class DecaConfig(Settings):
         description=f"Rank of the adapters through which all layers learn at every step; 0 for none. Unset: {RANK} "
         "under `exact`, else 0.",
     )
+    adapter_depth: float = Field(
+        1.0, gt=0, le=1, description="Share of the layers, counted from the top, that have adapters."
+    )
     adapter_lr: float | None = Field(
         None,
         ge=0,
@@ -168,7 +177,36 @@ class DecaConfig(Settings):
         description="Your own blocks, in order: for each, names or glob patterns of modules or parameters.",
     )
 
+    epsilon: Annotated[float, Field(ge=0.05, le=1000)] | Literal["off"] | None = Field(
+        None,
+        description=f"Budget of differential privacy. Unset: {EPSILON:g} between sites, else off.",
+    )
+    delta: float | None = Field(
+        None,
+        ge=1e-12,
+        lt=0.1,
+        description="Its delta. Unset: 1e-5, or less, to be a tenth of one over all rows.",
+    )
+    sample_rate: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Chance of a row to be in a private step. Unset: from the number of rows.",
+    )
+    clip_norm: float | None = Field(
+        None,
+        ge=1e-4,
+        le=1e4,
+        description=f"Limit on one row's gradient in a private step. Unset: {CLIP_NORM:g}.",
+    )
+
     topology: GraphName | OwnGraph = Field("ring", description="Which clients are neighbours.")
+    gradient_rank: int = Field(
+        0,
+        ge=0,
+        le=256,
+        description="Send the block's gradient at this rank, and the whole sum in 8 bits; 0 sends it as it is.",
+    )
     gossip_every: Count = Field(
         1, description="Gossip at every k-th inner step. Under tracking, weights go at most every second."
     )
@@ -204,6 +242,13 @@ class DecaConfig(Settings):
                     f"{name} belongs to gossip, and 'signal' = 'exact' sums the gradients instead; drop one of them"
                 )
             object.__setattr__(self, "signal", "tracking")
+        if self.gradient_rank and self.signal != "exact":
+            raise ValueError(
+                "'gradient_rank' (preset 'wan') codes the exact sum, and gossip has none. For gossip, drop it and set "
+                "'compression', 'gossip_every' and 'stagger'"
+            )
+        if self.gradient_rank & self.gradient_rank - 1:
+            raise ValueError("'gradient_rank' must be 0 or a power of two")
         if self.adapter_rank and self.signal != "exact":
             raise ValueError(
                 "adapters need 'signal' = 'exact', since gossip would average the factors of unlike products; "
@@ -217,9 +262,7 @@ class DecaConfig(Settings):
                 "'closing_average'; turn that on (preset 'paper' turns it off), or drop the compression"
             )
         if self.stagger and (self.signal == "paper" or not self.closing_average):
-            raise ValueError(
-                "'stagger' (preset 'wan') needs the 'closing_average', and another 'signal' than 'paper'"
-            )
+            raise ValueError("'stagger' needs the 'closing_average', and another 'signal' than 'paper'")
         return self
 
     def _gossip_setting(self) -> str | None:
@@ -237,6 +280,21 @@ class DecaConfig(Settings):
     def rank(self) -> int:
         """Of the adapters."""
         return RANK * (self.signal == "exact") if self.adapter_rank is None else self.adapter_rank
+
+    def budget(self, between_sites: bool) -> float | None:
+        """The epsilon in force."""
+        return None if self.epsilon == "off" else self.epsilon or (EPSILON if between_sites else None)
+
+    def check_privacy(self, between_sites: bool) -> None:
+        if not self.budget(between_sites):
+            if given := [name for name in OF_PRIVACY if getattr(self, name) is not None]:
+                raise ConfigError(f"'{given[0]}' is for a private run; set 'epsilon', or drop it")
+        elif self.signal != "exact":
+            raise no_guarantee(
+                "gossip, in which a neighbour sees one client's steps", "use 'signal' = 'exact'"
+            )
+        elif self.client_weight != 1 or self.weighting == "equal":
+            raise no_guarantee("clients that count by a weight", "drop 'client_weight' and 'weighting'")
 
     @property
     def compressed(self) -> bool:

@@ -20,6 +20,8 @@ class ModelStatus:
         self.overlaps = False
         #: The fast step's CUDA graphs, which last as long as the optimizer.
         self.replays: Any = None
+        #: During a private pass of several units, where the fast step notes each unit's gradients.
+        self.book: Any = None
         #: Called with the names of the parameters that the optimizer has just written.
         self.listeners: list[Callable[[Collection[str]], None]] = []
 

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from deca_ds import DECA, fast_step, simulate
 from deca_ds.data import Batches, Examples, split
 from deca_ds.optimizer.rates import Scale
+from deca_ds.privacy.terms import Terms
 from deca_ds.training import defaults
 from deca_ds.training.config import Dtype, TrainConfig
+from deca_ds.training.engines import TorchEngine
 from deca_ds.training.evaluation import evaluate
 from deca_ds.training.journal import Journal, Totals
 from deca_ds.training.output import Output
+from deca_ds.training.private_batches import PrivateBatches
 from deca_ds.training.resolve import resolve
 from deca_ds.world import World, local_worlds
 from experiments.adapters import mix_products
@@ -101,15 +104,18 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
         def weights() -> Weights:
             return {name: model.get_parameter(name).detach().clone() for name in names}
 
-        fast_step(model, cache_bytes=0)
-        settings = defaults.optimizer_settings(config)
+        settings = defaults.optimizer_settings(config) | {"rule": method.rule}
         if method.rule:
             del settings["signal"]
-        optimizer = DECA(model, world=world, rule=method.rule, **settings)
-        optimizer.weigh(len(parts[world.client]))
+        engine, own_part = TorchEngine(model, settings, world, 0), parts[world.client]
+        optimizer = engine.optimizer
+        optimizer.weigh(len(own_part))
         if trial.small_gradients:
             optimizer.fit(trial.steps, max_grad_norm=optimizer.lr * math.sqrt(optimizer.blocks[0].size))
-        batches = Batches(parts[world.client], run.batch_size, seed=run.seed)
+        batches = Batches(own_part, run.batch_size, seed=run.seed)
+        if config.epsilon:
+            terms = Terms.fit(config.optimizer, sum(map(len, parts)))
+            batches = PrivateBatches(own_part, own_part.rows, terms, run.batch_size, engine)
         output, totals = Output(run), Totals()
         output.writes = world.is_leader
         journal, began = Journal(optimizer, output, totals), time.process_time()
@@ -119,11 +125,10 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
             if last:
                 own = weights()
             with turn:
-                loss = model(**batch.micro_batches[0]).loss
-                loss.backward()
+                loss = engine.gradient(batch)
             if last and method.products:
                 _mix(method, model, optimizer, exact=True)
-            optimizer.step()
+            optimizer.step(accumulated=True)
             if not last:
                 _mix(method, model, optimizer, step % (method.average_every or math.inf) == 0)
             journal.record(optimizer.steps, loss.detach(), batch.tokens)

@@ -11,7 +11,7 @@ from tests import reference
 
 VOCABULARY, SEEN, WIDTH = 23, 19, 7
 ALL = slice(None)
-SETTINGS = {"lr": 1e-2, "eps": 1e-6, "inner_steps": 3, "layers_per_block": 2}
+SETTINGS = {"lr": 1e-2, "eps": 1e-6, "inner_steps": 3, "layers_per_block": 2, "epsilon": "off"}
 
 
 class Layer(nn.Module):

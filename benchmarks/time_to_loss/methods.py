@@ -48,7 +48,8 @@ def import_libraries(method: str) -> None:
 
 def deca(model: Any, steps: int, settings: dict[str, Any]) -> tuple[Step, Callable[[], None]]:
     """With what ends the run."""
-    deca_ds.fast_step(model)
+    settings = dict(settings)
+    deca_ds.fast_step(model, frozen_int8=settings.pop("frozen_int8", None))
     optimizer = deca_ds.DECA(model, total_steps=steps, **settings)
 
     def step(_: int, batch: MicroBatch) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -21,11 +22,14 @@ A, B = "adapters_a", "adapters_b"
 type Sizes = dict[str, tuple[int, int]]
 
 
-def adaptable(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], rank: int) -> Sizes:
-    """Of the trained parameters in `shapes`, the linear weights within layers that are larger than their adapter."""
+def adaptable(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], rank: int, depth: float = 1) -> Sizes:
+    """Of the trained parameters in `shapes`, the linear weights that are larger than their adapter, within the top
+    `depth` of the layers."""
     if not rank or hasattr(model, "peft_config"):
         return {}
-    layers, found = set(find_layers(model)), {}
+    trained = set(map(partial(enclosing, modules=set(find_layers(model))), shapes))
+    stack = [layer for layer in find_layers(model) if layer in trained]
+    layers, found = set(stack[int((1 - depth) * len(stack) + 1e-9) :]), {}
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     for name, shape in shapes.items():
         path, _, own = name.rpartition(".")

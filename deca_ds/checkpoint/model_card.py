@@ -8,6 +8,11 @@ from pydantic import BaseModel
 
 from deca_ds.sites.attendance import as_text
 
+_PRIVATE = (
+    "Trained with differential privacy. `epsilon` is what this run spent. `total_epsilon` is over all jobs in which "
+    "this site's key has taken part, and null if one of them had no privacy."
+)
+
 
 class ModelCard(BaseModel):
     """No path and no example belongs here. Readers ignore the fields that they do not know."""
@@ -24,6 +29,8 @@ class ModelCard(BaseModel):
     settings: dict[str, Any]
     #: On the run's evaluation examples. An exported checkpoint has none.
     scores: dict[str, int | float] = {}
+    #: The guarantee of differential privacy, if there is one.
+    privacy: dict[str, Any] | None = None
     #: The hashes of the weights, and of the job if sites trained them under one.
     weights: str | None = None
     job: str | None = None
@@ -52,6 +59,12 @@ class ModelCard(BaseModel):
             _quoted(prompt),
             "## Scores\n\nTo score a file: `deca-ds eval --model FOLDER --data FILE`.",
             *(["On the run's evaluation examples:", _quoted(self.scores)] if self.scores else []),
+            "## Privacy",
+            *(
+                [_PRIVATE, _quoted(self.privacy)]
+                if self.privacy
+                else ["Trained without differential privacy."]
+            ),
             "## Record",
             _quoted({name: value for name, value in record.items() if value}),
             "## Settings",

@@ -10,11 +10,11 @@ from pathlib import Path
 from deca_ds.checkpoint import disk
 from deca_ds.cli.flags import add_settings
 from deca_ds.cli.train import typed_settings
-from deca_ds.config import read_json
+from deca_ds.config import EPSILON, read_json
 from deca_ds.errors import ConfigError
 from deca_ds.sites.config import Neighbour
 from deca_ds.sites.job import KEY, Job, read_job, read_site
-from deca_ds.training.config import GROUPS, PASSES, SITE_SETTINGS
+from deca_ds.training.config import GROUPS, PASSES, ROW, SITE_SETTINGS
 from deca_ds.training.job_terms import make_job
 from deca_ds.training.resolve import resolve
 
@@ -83,6 +83,7 @@ def _make(args: Namespace) -> Job:
 def describe(job: Job) -> str:
     """Another party wrote the file, so its text is quoted: no control character may act on the terminal."""
     settings, data = dict(job.settings), job.meaning["data"]
+    epsilon, unit = settings.pop("epsilon", EPSILON), settings.pop("privacy_unit", ROW)
     length = {name: settings.pop(name) for name in ("passes", "rounds", "max_steps") if name in settings}
     lines = [
         ("Job", job.hash),
@@ -92,6 +93,8 @@ def describe(job: Job) -> str:
         ("Prompt", data["template"] and repr(data["template"])),
         ("Labels", data["labels"] and repr(data["labels"])),
         ("Length", json.dumps(length) if length else f"{PASSES:g} passes over all sites' examples"),
+        ("Privacy", "none" if epsilon == "off" else f"epsilon {epsilon!r} for each {unit!r}"),
+        ("Public", "; ".join(job.public)),
         ("Settings", json.dumps(settings) if settings else "the defaults"),
         *(("Site", f"{site.name}, {site.address or 'dials out'}, {site.public_key}") for site in job.sites),
         ("Links", ", ".join(map(" - ".join, job.links))),

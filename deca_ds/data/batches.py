@@ -32,6 +32,9 @@ class Step(NamedTuple):
     supervised: int
     #: All tokens, over the same.
     tokens: int
+    #: In a private step, the unit of each sequence of each micro-batch, and whether one may hold several units.
+    units: list[list[int]] | None = None
+    mixed: bool = False
 
 
 class Batches:
@@ -40,6 +43,9 @@ class Batches:
     A step takes the next `size = batch_size * shards * accumulation` examples, so the client's batch is
     the same for any three factors with that product.
     """
+
+    #: Whether it can be known ahead which examples a step has.
+    repeatable = True
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -21,7 +21,9 @@ from deca_ds.errors import ConfigError, DataError
 log = logging.getLogger("deca_ds")
 
 
-def encode(source: Validated, tokenizer: Any, labels: Sequence[str] | None, context: int | None) -> Examples:
+def encode(
+    source: Validated, tokenizer: Any, labels: Sequence[str] | None, context: int | None, apart: bool = False
+) -> Examples:
     tokens, shape = Tokens(tokenizer), source.shape
     limit = _limit(source.config.max_length, context or tokenizer.model_max_length)
     description: dict[str, Any] = {
@@ -40,10 +42,13 @@ def encode(source: Validated, tokenizer: Any, labels: Sequence[str] | None, cont
     elif shape.kind == "completion":
         description["template"] = shape.template or "".join(f"{{{name}}}" for name in shape.columns)
         drafts = _completions(source, tokens, limit)
+    elif shape.kind == "text" and source.reader.running:
+        drafts = _packed(_running(source, tokens), limit)
+    elif shape.kind == "text" and apart:
+        documents = _documents(source, tokens)
+        drafts = (window._replace(line=line) for line, ids in documents for window in _packed([ids], limit))
     elif shape.kind == "text":
-        drafts = _packed(
-            _running(source, tokens) if source.reader.running else _documents(source, tokens), limit
-        )
+        drafts = _packed((ids for _, ids in _documents(source, tokens)), limit)
     else:
         chat = Chat(tokens, limit)
         if shape.kind in PREFERENCES and isinstance(json.loads(source.table["text"][0].as_py())[0], list):
@@ -74,7 +79,7 @@ def encode(source: Validated, tokenizer: Any, labels: Sequence[str] | None, cont
                 limit,
             )
 
-    table = shared_table(digest(source.key, _identity(tokenizer), description), SCHEMA, build)
+    table = shared_table(digest(source.key, _identity(tokenizer), description, apart), SCHEMA, build)
     return Examples.of(table, choices, description)
 
 
@@ -172,9 +177,11 @@ def _conversations(source: Validated, tokens: Tokens, chat: Chat, limit: int) ->
                 raise DataError(f"{source.name}, {source.place(line)}: {error}") from None
 
 
-def _documents(source: Validated, tokens: Tokens) -> Iterator[Ids]:
-    for _, texts, _ in _columns(source):
-        yield from map(tokens.ended, tokens.opening([text for text in texts if text.strip()]))
+def _documents(source: Validated, tokens: Tokens) -> Iterator[tuple[int, Ids]]:
+    for lines, texts, _ in _columns(source):
+        filled = [(line, text) for line, text in zip(lines, texts, strict=True) if text.strip()]
+        for (line, _), ids in zip(filled, tokens.opening([text for _, text in filled]), strict=True):
+            yield line, tokens.ended(ids)
 
 
 def _running(source: Validated, tokens: Tokens) -> Iterator[Ids]:
@@ -188,7 +195,7 @@ def _running(source: Validated, tokens: Tokens) -> Iterator[Ids]:
         yield [tokens.eos]
 
 
-def _packed(pieces: Iterator[Ids], limit: int) -> Iterator[Draft]:
+def _packed(pieces: Iterable[Ids], limit: int) -> Iterator[Draft]:
     """Windows overlap by one token, so that each token but the very first is predicted exactly once."""
     stream: Ids = []
     number = 0

@@ -137,6 +137,11 @@ class Examples:
         return self._column("input")
 
     @property
+    def digests(self) -> NDArray[np.uint64]:
+        """A hash of each example."""
+        return self._column("digest")
+
+    @property
     def truncated(self) -> NDArray[np.bool_]:
         """Whether each example was shortened to fit."""
         return self._column("truncated")
@@ -151,7 +156,7 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         """Depends on the tokens, their supervision and their order; not on the file's name or format."""
-        return hashlib.sha256(self._column("digest").astype("<u8").tobytes()).hexdigest()[:16]
+        return hashlib.sha256(self.digests.astype("<u8").tobytes()).hexdigest()[:16]
 
     @cached_property
     def _chunks(self) -> tuple[list[int], list[tuple[pa.Array, ...]]]:

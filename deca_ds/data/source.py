@@ -2,21 +2,25 @@
 
 __lazy_modules__ = ["deca_ds.data.encoding", "deca_ds.data.examples"]
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import batched, islice
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from deca_ds.data.config import DataConfig
 from deca_ds.data.encoding import encode
 from deca_ds.data.examples import Examples
+from deca_ds.data.fields import is_empty
 from deca_ds.data.labels import LabelSet
 from deca_ds.data.readers import Reader, open_reader
 from deca_ds.data.recognise import recognise, unused
-from deca_ds.data.rows import MAX_BYTES, MAX_LINE, RowError, Rows, reading, too_large
+from deca_ds.data.rows import MAX_BYTES, MAX_LINE, RowError, Rows, column_name, reading, too_large
 from deca_ds.data.scratch import digest, shared_table
 from deca_ds.data.shapes import Shape
 from deca_ds.data.validated import Validated
@@ -28,6 +32,7 @@ FIRST_ROWS = 1000
 # Bounds on a record batch, and so on the memory that reading and tokenizing take.
 BATCH_ROWS, BATCH_CHARACTERS = 4096, 2**19
 SCHEMA = pa.schema({"line": pa.int64(), "text": pa.string(), "answer": pa.string()})
+_UNITS = pa.schema({"line": pa.int64(), "unit": pa.uint64()})
 _COLUMNS = pa.schema({"name": pa.string(), "nested": pa.bool_()})
 
 
@@ -79,15 +84,43 @@ class Source(Validated):
         return cls(name, config, shape, reader, shared_table(key, SCHEMA, build), key)
 
     def encode(
-        self, tokenizer: Any, labels: Sequence[str] | None = None, context: int | None = None
+        self,
+        tokenizer: Any,
+        labels: Sequence[str] | None = None,
+        context: int | None = None,
+        apart: bool = False,
     ) -> Examples:
         """Tokenize every row.
 
         `labels` is the list that all clients share (see `all_labels`); unset, it is this file's own.
-        `context` is the model's `max_position_embeddings`, if it has one.
+        `context` is the model's `max_position_embeddings`, if it has one. With `apart`, raw text of two rows never
+        shares a window.
         """
+        return encode(self, tokenizer, labels or self.labels, context, apart)
 
-        return encode(self, tokenizer, labels or self.labels, context)
+    def units(self, column: str, lines: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """For each of these lines, a hash of its value in `column`, whatever its letter case and spacing."""
+
+        def hashes() -> Iterator[tuple[int, int]]:
+            for line, row in self.reader.rows():
+                value = row.get(column_name(column))
+                if is_empty(value) or not (text := "".join(str(value).casefold().split()).removesuffix(".0")):
+                    raise DataError(
+                        f"{self.name}, {self.reader.place(line)}: no value in '{column}', which --privacy-unit names; "
+                        "fill it in, or name another column"
+                    )
+                yield line, int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])
+
+        def build() -> Iterator[pa.RecordBatch]:
+            with reading(self.name):
+                for batch in batched(hashes(), BATCH_ROWS, strict=False):
+                    yield pa.record_batch(list(zip(*batch, strict=True)), schema=_UNITS)
+
+        known, units = (
+            each.to_numpy() for each in shared_table(digest(self.key, column), _UNITS, build).columns
+        )
+        order = np.argsort(known, kind="stable")
+        return np.asarray(units[order[np.searchsorted(known, lines, sorter=order)]])
 
 
 def _reader(name: str, config: DataConfig) -> Reader:

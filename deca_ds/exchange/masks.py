@@ -6,16 +6,14 @@ A sum that a lost site leaves incomplete is abandoned, so no mask is ever taken 
 
 import hmac
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-from deca_ds.algorithm.tiles import tile_size, tiles
-from deca_ds.sharding.common_ranges import CommonRange
-
-type Parts = Sequence[tuple[Tensor, CommonRange]]
+from deca_ds.algorithm.tiles import tiles
+from deca_ds.exchange.words import Parts, from_words, to_words
 
 #: A header has a zero, the site's largest value, and the tally. Its numbers are int64, with these bits after the point.
 HEADER, _FRACTION = 2, 32
@@ -29,6 +27,19 @@ class Garbled(Exception):
     """The masks did not cancel."""
 
 
+class KeyStream:
+    """AES-256 in counter mode. A key must begin one stream only."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        """The next integers, on the host."""
+        numbers = torch.empty(count, dtype=dtype, device="cpu")
+        self._cipher.update_into(bytes(numbers.nbytes), numbers.view(torch.uint8).numpy().data)
+        return numbers
+
+
 class Masks:
     """For one view. Every rank of its members takes the same sums, in the same order."""
 
@@ -40,23 +51,20 @@ class Masks:
     ) -> None:
         """In place, for fp32 `parts`. A first, small sum bounds their total, and so sets a scale that cannot wrap."""
         headers = [(_header(values, tally), common) for values, common in parts]
-        add_up(self._masked(headers, step), torch.int64)
+        add_up(self.masked(headers, step), torch.int64)
         if any(header[0] for header, _ in headers):
             raise Garbled
-        scales = [2.0 ** (_FRACTION + _BITS - int(header[1]).bit_length()) for header, _ in headers]
-        for (values, _), scale in zip(parts, scales, strict=True):
-            for (tile,) in tiles(values):
-                tile.view(torch.int32).copy_(tile.mul_(scale).round_().int())
-        add_up(
-            self._masked([(values.view(torch.int32), common) for values, common in parts], step), torch.int32
-        )
-        for (values, _), scale in zip(parts, scales, strict=True):
-            for (tile,) in tiles(values):
-                torch.mul(tile.view(torch.int32).float(), 1 / scale, out=tile)
+        units = [2.0 ** (int(header[1]).bit_length() - _FRACTION - _BITS) for header, _ in headers]
+        words = [
+            (to_words(values, unit), common) for (values, common), unit in zip(parts, units, strict=True)
+        ]
+        add_up(self.masked(words, step), torch.int32)
+        for (total, _), unit in zip(words, units, strict=True):
+            from_words(total, unit)
         if headers:
             tally.copy_(headers[0][0][HEADER:].double() / 2**_FRACTION)
 
-    def _masked(self, parts: Parts, step: int) -> Parts:
+    def masked(self, parts: Parts, step: int) -> Parts:
         """y[i] = x[i] + sum over j > i of stream(key[i][j]) - sum over j < i of it, modulo the integers' range."""
         self._sums += 1
         seen: Counter[tuple[int, ...]] = Counter()
@@ -65,19 +73,12 @@ class Masks:
             seen[holders := tuple(common.holders.values())] += 1
             name = repr((step, self._sums, holders, seen[holders])).encode()
             streams = {
-                other: Cipher(
-                    algorithms.AES(hmac.digest(key, name, "sha256")), modes.CTR(bytes(16))
-                ).encryptor()
-                for other, key in self._keys.items()
+                other: KeyStream(hmac.digest(key, name, "sha256")) for other, key in self._keys.items()
             }
-            size = min(tile_size(values.device), len(values))
-            zeros = memoryview(bytes(size * values.itemsize))
-            raw = bytearray(len(zeros))
-            mask = torch.frombuffer(raw, dtype=values.dtype)
             for (tile,) in tiles(values):
                 for other, stream in streams.items():
-                    stream.update_into(zeros[: tile.nbytes], raw)
-                    tile.add_(mask[: len(tile)].to(tile.device), alpha=1 if other > self._client else -1)
+                    mask = stream.take(len(tile), tile.dtype).to(tile.device)
+                    tile.add_(mask, alpha=1 if other > self._client else -1)
         return parts
 
 

@@ -13,9 +13,10 @@ from deca_ds.algorithm.pieces import Piece
 from deca_ds.algorithm.tiles import fingerprint
 from deca_ds.algorithm.topology import Topology
 from deca_ds.exchange.codec import Codec
-from deca_ds.exchange.masks import Masks, Parts
+from deca_ds.exchange.masks import Masks
 from deca_ds.exchange.mixer import Mixer
 from deca_ds.exchange.summing import Hop, add_up, plan_hops
+from deca_ds.exchange.words import Parts
 from deca_ds.sharding.base import Layout, Shards, group_beside
 from deca_ds.sharding.common_ranges import CommonRange, arrange
 from deca_ds.transport.base import GOSSIP, SUM, TRACK, Pending, Stamp

@@ -5,17 +5,23 @@ from itertools import accumulate, pairwise, starmap
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from deca_ds.algorithm.schedule import Position
 from deca_ds.algorithm.tiles import screen, squared_norm
 from deca_ds.config import DecaConfig
+from deca_ds.exchange import low_rank
 from deca_ds.exchange.base import Exchange
 from deca_ds.exchange.codec import CODECS, Coding
-from deca_ds.exchange.masks import Garbled, Masks, Parts
+from deca_ds.exchange.masks import Garbled, Masks
 from deca_ds.exchange.network import Network
+from deca_ds.exchange.words import Code, FixedPoint, Parts
 from deca_ds.sharding.common_ranges import CommonRange
 from deca_ds.sharding.state import BlockState, Buffers, Kind
 from deca_ds.transport.base import GOSSIP, SUM, TRACK, Stamp
+
+#: Bits after the point of a tally that goes with a code's words.
+_TALLY_FRACTION = 12
 
 
 def coding_buffers(config: DecaConfig) -> Buffers:
@@ -24,7 +30,8 @@ def coding_buffers(config: DecaConfig) -> Buffers:
         ("start", "weights", config.compressed),
         ("residual", "fp32", config.compression != "none"),
     ]
-    return {name: kind for name, kind, needed in wanted if needed}
+    own = low_rank.BUFFERS if config.gradient_rank else {}
+    return {**own, **{name: kind for name, kind, needed in wanted if needed}}
 
 
 def gossiped(config: DecaConfig, position: Position, every: int, weights: bool) -> slice | None:
@@ -43,8 +50,15 @@ def turn_at(position: Position, every: int) -> int:
 
 class StepExchange(Exchange):
     def __init__(
-        self, network: Network, config: DecaConfig, state: BlockState, position: Position, step: int
+        self,
+        network: Network,
+        config: DecaConfig,
+        state: BlockState,
+        position: Position,
+        step: int,
+        unit: float | None = None,
     ) -> None:
+        """With a `unit`, a sum is of its multiples."""
         self._network, self._config, self._state, self._position, self._step = (
             network,
             config,
@@ -55,13 +69,16 @@ class StepExchange(Exchange):
         self.clients, self.weight = network.topology.clients, network.weight
         #: Whether the step may have to wait for a neighbour, and so is worth running beside the next forward pass.
         self.waits = self.clients > 1 and not config.stagger
+        self._code: Code | None = FixedPoint(state.ranges, unit) if unit else None
+        if config.gradient_rank:
+            self._code = low_rank.LowRank(state, config.gradient_rank, position.inner % 2, self.clients, unit)
         while state.late:
             elements, pull = state.late.pop()
             state.master[elements] += pull
 
     def sum(self, values: Tensor, tally: Tensor | None = None) -> None:
-        if self._network.masks:
-            self._masked_sum(self._network.masks, values, values.new_empty(0) if tally is None else tally)
+        if self._code or self._network.masks:
+            self._integer_sum(values, values.new_empty(0) if tally is None else tally)
             return
         # A range's holders are not another's, so each has a tally. It rides with the first chunk.
         tallies = [(tally.clone(), common) for common in self._state.ranges if tally is not None]
@@ -70,15 +87,35 @@ class StepExchange(Exchange):
         if tallies and tally is not None:
             tally.copy_(tallies[0][0])
 
-    def _masked_sum(self, masks: Masks, values: Tensor, tally: Tensor) -> None:
-        lapses, wide = self._network.lapses[SUM], values.float()
+    def commit(self) -> None:
+        """Once the step has been taken."""
+        if self._code:
+            self._code.commit()
+
+    def _integer_sum(self, values: Tensor, tally: Tensor) -> None:
+        lapses, masks, wide = self._network.lapses[SUM], self._network.masks, values.float()
         try:
-            masks.sum(self._parts(wide), tally, self._step, self._add_up)
+            if self._code:
+                self._coded_sum(self._code, masks, wide, tally)
+            elif masks:
+                masks.sum(self._parts(wide), tally, self._step, self._add_up)
         except Garbled:
             lapses.note(wide.new_ones(()))
             raise
         lapses.note(wide.new_zeros(()))
         values.copy_(wide)
+
+    def _coded_sum(self, code: Code, masks: Masks | None, values: Tensor, tally: Tensor) -> None:
+        """Each range's tally comes after a zero, which shows that the masks have cancelled."""
+        header = pad(tally * 2**_TALLY_FRACTION, (1, 0)).round().int()
+        words, headers = code.encode(values), [(header.clone(), common) for common in self._state.ranges]
+        parts = [*words, *headers]
+        self._add_up(masks.masked(parts, self._step) if masks else parts, torch.int32)
+        if masks and any(total[0] for total, _ in headers):
+            raise Garbled
+        code.decode(words, values)
+        if headers:
+            tally.copy_(headers[0][0][1:] / 2**_TALLY_FRACTION)
 
     def _parts(self, values: Tensor) -> Parts:
         return [(values[common.place], common) for common in self._state.ranges]

@@ -17,7 +17,8 @@ from deca_ds.fast.families import Family
 from deca_ds.fast.head import token_losses
 from deca_ds.fast.layers import Context, leaf
 from deca_ds.fast.replays import Replays
-from deca_ds.fast.stream import Stream, upload
+from deca_ds.fast.stream import Stream, on_stream, upload
+from deca_ds.model_status import status_of
 
 
 class Pass:
@@ -34,6 +35,7 @@ class Pass:
     ) -> None:
         self.model, self.family, self.examples = model, family, examples
         self.device, self.share, self.replays = device, share, replays
+        self.book = status_of(model).book
         self.stack = list(getattr(model.base_model, family.stack))
 
     def losses(
@@ -47,12 +49,14 @@ class Pass:
         hidden = self.model.base_model(via=lambda _: self._body(start, frozen, entries, cache))
         labels = np.concatenate([example.targets for example in self.examples])
         targets = upload(labels[labels != IGNORED], self.device)
-        return self.model.get_output_embeddings()(hidden, via=partial(token_losses, targets=targets))
+        return self.model.get_output_embeddings()(
+            hidden, via=partial(token_losses, targets=targets, book=self.book)
+        )
 
     def _body(
         self, start: int, frozen: int, entries: Sequence[Entry | None], cache: PrefixCache | None
     ) -> Tensor:
-        stream = Stream(self.examples, self.device, self.share)
+        stream = Stream(self.examples, self.device, self.share, self.book)
         hidden = None
         if frozen:
             with torch.no_grad():
@@ -96,6 +100,10 @@ class Pass:
         for replayed, group in groupby(stages, lambda stage: recording and frozen[stage - 1]):
             run = list(group)
             if recording and replayed:
+                if any(recording.pool.factors[stage - 1] for stage in run):
+                    status_of(
+                        self.model
+                    ).optimizer.settle()  # a graph passes no hook that would wait for the sum
                 hidden = recording.run(range(run[0] - 1, run[-1]), hidden, context)
                 hidden = last.keep(hidden) if run[-1] == len(self.stack) else hidden
                 continue
@@ -105,10 +113,14 @@ class Pass:
         return hidden
 
     def _layer(self, layer: Any, hidden: Tensor, context: Context) -> Tensor:
+        def run(x: Tensor) -> Tensor:
+            with on_stream(context.stream):
+                return self.family.layer(layer, x, context)
+
         if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
             # Never reentrant: that form needs an input with a gradient, which the first active layer lacks.
-            return checkpoint(lambda x: self.family.layer(layer, x, context), hidden, use_reentrant=False)
-        return self.family.layer(layer, hidden, context)
+            return checkpoint(run, hidden, use_reentrant=False)
+        return run(hidden)
 
     def _embed(self, stream: Stream) -> Tensor:
         base = self.model.base_model

@@ -18,14 +18,14 @@ _LARGE = 2**24
 _one_thread = Lock()
 
 
-def compiled[Function: Callable[..., Any]](plain: Function, *, always: bool = True) -> Function:
+def compiled_on_gpu[Function: Callable[..., Any]](plain: Function) -> Function:
     """Compiles at the first call, for any number of rows."""
     chosen: Callable[..., Any] | None = None
 
     @wraps(plain)
     def function(first: Tensor, *rest: Any) -> Any:
         nonlocal chosen
-        if first.is_meta or not (always or (first.is_cuda and first.numel() >= _LARGE)):
+        if not (first.is_cuda and first.numel() >= _LARGE):
             return plain(first, *rest)
         from torch._dynamo.exc import TorchDynamoException
 
@@ -39,10 +39,6 @@ def compiled[Function: Callable[..., Any]](plain: Function, *, always: bool = Tr
             return plain(first, *rest)
 
     return cast(Function, function)
-
-
-def compiled_on_gpu[Function: Callable[..., Any]](plain: Function) -> Function:
-    return compiled(plain, always=False)
 
 
 @compiled_on_gpu

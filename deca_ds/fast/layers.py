@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from deca_ds.adapters.adapter import adapter_of
 from deca_ds.fast import forward_override, int8, ops
 from deca_ds.fast.attention import Angles, attend
-from deca_ds.fast.stream import Stream
+from deca_ds.fast.stream import Stream, current_stream
 
 
 class Context(NamedTuple):
@@ -39,8 +39,10 @@ def _linear(module: Any, x: Tensor) -> Tensor:
     x, weight, bias = ops.autocast(x, module.weight, module.bias)
     adapter = adapter_of(module)
     factors = (adapter.a.to(x), adapter.b.to(x)) if adapter else (None, None)
-    multiply = int8.product if int8.serves(module, x) else ops.product
-    return ops.Linear.apply(x, weight, bias, *factors, isinstance(module, Conv1D), multiply)
+    note = partial(stream.book.note, module) if (stream := current_stream.get()) and stream.book else None
+    return ops.Linear.apply(
+        x, weight, bias, *factors, isinstance(module, Conv1D), int8.weight_of(module), note
+    )
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deca_ds.fast import kernels
+from deca_ds.fast import int8, kernels
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 #: oneDNN builds a kernel for each new shape, which only a product of this many multiplications repays.
 _LARGE = 1 << 22
+#: Takes a parameter's gradient in place of autograd: its attribute's name, and the rows of its two factors.
+type Note = Callable[[str, Tensor | None, Tensor], None]
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,7 +32,7 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
 
 class Linear(torch.autograd.Function):
-    """y = x W^T + bias + (x a^T) b, with the products by W left to `multiply`.
+    """y = x W^T + bias + (x a^T) b. With `rounding`, the products by W are in 8 bits, and so is the x that it saves.
 
     Saves the parameter itself, not a view, so that ZeRO-3 can free it until the backward pass.
     """
@@ -44,29 +46,46 @@ class Linear(torch.autograd.Function):
         a: Tensor | None,
         b: Tensor | None,
         transposed: bool,
-        multiply: Callable[..., Tensor],
+        rounding: int8.Weight | None,
+        note: Note | None,
     ) -> Tensor:
-        y, thin = multiply(x, weight.t() if transposed else weight, bias), None
+        matrix, kept, scales, thin = weight.t() if transposed else weight, x, None, None
+        if rounding:
+            (kept, scales), y = int8.rounded(x), rounding.forward(x, matrix)
+            y = y if bias is None else y.add_(bias)
+        else:
+            y = product(x, matrix, bias)
         if a is not None and b is not None:
             y.addmm_(thin := torch.mm(x, a.t()), b)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] or a is not None else None, weight, a, b, thin)
-        ctx.transposed, ctx.multiply = transposed, multiply
+        needed = ctx.needs_input_grad[1] or a is not None
+        ctx.save_for_backward(kept if needed else None, scales, weight, a, b, thin)
+        ctx.transposed, ctx.rounding, ctx.note = transposed, rounding, note
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, thin = ctx.saved_tensors
-        dx = dweight = da = db = None
+        x, scales, weight, a, b, thin = ctx.saved_tensors
+        matrix, dx, needs = weight.t() if ctx.transposed else weight, None, ctx.needs_input_grad
+        # Each gradient is left^T right.
+        pairs: dict[str, tuple[Any, Tensor]] = {"bias": (None, grad)} if needs[2] else {}
+        if needs[1]:
+            pairs["weight"] = (x, grad) if ctx.transposed else (grad, x)
         if a is not None:
             dthin = torch.mm(grad, b.t())
-            da, db = torch.mm(dthin.t(), x), torch.mm(thin.t(), grad)
-        if ctx.needs_input_grad[0]:
-            dx = ctx.multiply(grad, weight if ctx.transposed else weight.t())
+            scaled = dthin if scales is None else (dthin * scales).to(dthin.dtype)
+            pairs |= {"a": (scaled, x.to(dthin.dtype)), "b": (thin, grad)}
+        if needs[0]:
+            dx = ctx.rounding.backward(grad, matrix) if ctx.rounding else product(grad, matrix.t())
             if a is not None:
                 dx.addmm_(dthin, a)
-        if ctx.needs_input_grad[1]:
-            dweight = product(x.t(), grad.t()) if ctx.transposed else product(grad.t(), x.t())
-        return dx, dweight, grad.sum(0) if ctx.needs_input_grad[2] else None, da, db, None, None
+        found = {name: (ctx.note or _gradient)(name, *pair) for name, pair in pairs.items()}
+        return dx, *map(found.get, ("weight", "bias", "a", "b")), None, None, None
+
+
+def _gradient(name: str, left: Tensor | None, right: Tensor) -> Tensor:
+    if left is None:
+        return right.sum(0)
+    return product(left.t(), right.t()) if name == "weight" else torch.mm(left.t(), right)
 
 
 class RMSNorm(torch.autograd.Function):

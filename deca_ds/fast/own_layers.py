@@ -19,8 +19,8 @@ from deca_ds.fast.batch import IGNORED, Example, Indices
 from deca_ds.fast.forward_override import is_installed
 from deca_ds.fast.head import Logits, token_losses
 from deca_ds.fast.layers import lean_form
-from deca_ds.fast.registered_attention import NAME, Unsupported, current_stream
-from deca_ds.fast.stream import Stream, upload
+from deca_ds.fast.registered_attention import NAME, Unsupported
+from deca_ds.fast.stream import Stream, on_stream, upload
 
 #: Where transformers and torch keep the function that runs a layer again in backward.
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
@@ -125,8 +125,10 @@ class OwnLayers:
         found = np.stack([layout.places, labels[: len(layout.places)]])
         found = found[:, found[1] != IGNORED]
         wanted, targets = upload(found if found.size else np.zeros((2, 1), np.int64), hidden.device)
+        book = layout.stream.book if layout.stream else None
         losses: Tensor = self.head(
-            hidden.index_select(0, wanted), via=partial(token_losses, targets=targets, logits=self.logits)
+            hidden.index_select(0, wanted),
+            via=partial(token_losses, targets=targets, logits=self.logits, book=book),
         )
         return losses
 
@@ -157,7 +159,7 @@ class OwnLayers:
     def _on(self, stream: Stream | None) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(_lean.reset, _lean.set(True))
-            stack.callback(current_stream.reset, current_stream.set(stream))
+            stack.enter_context(on_stream(stream))
             for config in self._configs if stream else ():
                 stack.enter_context(_swapped(vars(config), "_attn_implementation_internal", NAME))
             yield

@@ -1,7 +1,6 @@
 """Attention within the examples of a stream, as an entry in transformers' registries of attention and of masks."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,10 +8,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from deca_ds.fast.attention import attend
-from deca_ds.fast.stream import Stream
+from deca_ds.fast.stream import current_stream
 
 NAME = "deca_stream"
-current_stream: ContextVar[Stream | None] = ContextVar("stream", default=None)
 
 
 class Unsupported(Exception):

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from deca_ds.errors import ConfigError, DataError
-from deca_ds.fast import forward_override, int8
+from deca_ds.fast import forward_override, int8, units
 from deca_ds.fast.allocator import keep_few_kernels, keep_freed_memory
 from deca_ds.fast.batch import FILLER, IGNORED, Batch, Example
 from deca_ds.fast.cache import PrefixCache
@@ -47,7 +47,7 @@ def fast_step(
 
     `cache_bytes` is the prefix cache's budget: by default 1/32 of the device's memory, and 0 turns it off.
     With `frozen_int8`, training multiplies by the layers outside the active block in 8 bits, which is not exact.
-    A further call changes only what it names.
+    Unset, it does so beside DECA's adapters, where that is known to pay. A further call changes only what it names.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"fast_step takes a torch model, not {type(model).__name__}")
@@ -78,6 +78,8 @@ class FastStep:
         #: Of a fast model, one of these: its layers as written out here, or its own.
         self._family: Family | None = None
         self._own: OwnLayers | None = None
+        #: What the user has said of 'frozen_int8', and whether it is on.
+        self._int8_asked: bool | None = None
         self._int8 = False
         self._told: set[str] = set()
         self._modules: list[nn.Module] = []
@@ -112,14 +114,41 @@ class FastStep:
     def adds_router_loss(self) -> bool:
         return bool(self._own and self._own.adds_router_loss)
 
+    def separates_examples(self) -> bool:
+        """Whether one pass can give the gradient's norm of each of its examples. Collective if it is sharded."""
+        self._adopt()
+        self.verify()
+        mixes = self._own and (self._own.padded or self._own.needs_every_token)
+        plain = not self.is_fast or mixes or foreign_hook(self.model, self._modules)
+        return not plain and units.are_rowwise(self.model)
+
     def round_frozen_layers(self, on: bool) -> None:
         if on and not self.is_fast:
             raise ConfigError(f"'frozen_int8' is part of the fast step, and {self.reason}; turn it off")
+        self._int8_asked = on
+
+    def rounds_frozen_layers(self) -> bool:
+        """Whether 'frozen_int8' is in force."""
+        if self._int8_asked is not None:
+            return self._int8_asked
+        optimizer = status_of(self.model).optimizer
+        adapted = (
+            self.is_fast and optimizer and optimizer.config.rank and not torch.is_autocast_enabled("cpu")
+        )
+        return bool(adapted) and int8.pays(self._device(), self.model.dtype, self.model.config)
+
+    def _mark_rounded(self, device: torch.device) -> None:
+        if on := self.rounds_frozen_layers():
+            int8.require_support(device)
         if on != self._int8:
-            self._int8 = on
             self.cache.invalidate()
-        for module in self._overridden:
-            int8.mark(module, on)
+        # A GPU has no memory to spare for a copy, and a sharded model none for a whole one.
+        kept = (
+            device.type == "cpu" and self.model.dtype == torch.float32 and not self._sharded if on else False
+        )
+        for module in self._overridden if on or self._int8 else ():
+            int8.mark(module, on, kept)
+        self._int8 = on
 
     def load_cache(self, saved: Mapping[str, Tensor]) -> None:
         """Take over a `cache.state_dict()` that was saved with the weights which the model holds now."""
@@ -187,22 +216,29 @@ class FastStep:
         device, deterministic = self._device(), not any(map(_drops, self._modules))
         if device.type == "cpu":
             keep_freed_memory()
-        if self._int8:
-            int8.require_support(device)
-        added = 0
-        if not self._own:
-            losses = self._written_out(examples, self._understands(batch, inputs), deterministic)
-        elif rows:
-            given, kept = in_rows(
-                batch, {name: inputs[name] for name in _ROWS if inputs.get(name) is not None}, device
-            )
-            losses, added = self._own.losses(Layout(given, np.flatnonzero(kept)), examples)
-        else:
-            stream = Stream(examples, device, deterministic and not (whole or self._own.is_noisy))
-            losses, added = self._own.losses(Layout.of(stream), examples)
+        self._mark_rounded(device)
+        counts, book = (
+            [int((example.targets != IGNORED).sum()) for example in trimmed],
+            status_of(self.model).book,
+        )
+        if book and not (self._own and rows):
+            book.lay_out([len(example.tokens) for example in trimmed], counts, device)
+        added, share = 0, deterministic and not book
+        with units.watched(self._modules, book):
+            if not self._own:
+                losses = self._written_out(examples, self._understands(batch, inputs), share)
+            elif rows:
+                given, kept = in_rows(
+                    batch, {name: inputs[name] for name in _ROWS if inputs.get(name) is not None}, device
+                )
+                losses, added = self._own.losses(Layout(given, np.flatnonzero(kept)), examples)
+            else:
+                stream = Stream(examples, device, share and not (whole or self._own.is_noisy), book)
+                losses, added = self._own.losses(Layout.of(stream), examples)
         if losses is None:
+            if book:
+                book.laid_out = False
             return None
-        counts = [int((example.targets != IGNORED).sum()) for example in trimmed]
         losses = losses[: sum(counts)]  # drops the filler's
         if per_example:
             owners = upload(np.repeat(np.arange(len(counts)), counts), device)
@@ -265,12 +301,15 @@ class FastStep:
 
     def _agree(self, start: int) -> int:
         """The lowest `start` of the ranks that gather weights together: all must call the same modules."""
-        sharded = isinstance(self.model, FSDPModule) or hasattr(next(self.model.parameters()), "ds_id")
-        if not sharded or dist.get_world_size() == 1:
+        if not self._sharded or dist.get_world_size() == 1:
             return start
         lowest = torch.tensor(start)
         dist.all_reduce(lowest, dist.ReduceOp.MIN, _host_group(dist.group.WORLD))
         return int(lowest)
+
+    @property
+    def _sharded(self) -> bool:
+        return isinstance(self.model, FSDPModule) or hasattr(next(self.model.parameters()), "ds_id")
 
     def _device(self) -> torch.device:
         first = next(self.model.parameters())
@@ -303,7 +342,6 @@ class FastStep:
         self._overridden = [*(containers(model, family) if family else ()), *leaves]
         for module in self._overridden:
             forward_override.install(module)
-            int8.mark(module, self._int8)
         for module in () if family else leaves:
             ask_for_lean_form(module)
 

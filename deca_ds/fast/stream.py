@@ -1,6 +1,8 @@
 """The rows that the layers compute for a list of examples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deca_ds.fast.batch import Example, Indices
+from deca_ds.privacy.clipping import Book
 
 #: Examples share one padded attention call while they are at least this fraction of the longest.
 _SIMILAR = 0.75
@@ -16,6 +19,19 @@ _SIMILAR = 0.75
 _SHORT = 24
 #: On a GPU, a shorter prefix saves less than it costs to give attention each example's own rows.
 _WORTH_SHARING = 8
+
+
+#: That of the layer which is being computed, if it has one.
+current_stream: ContextVar["Stream | None"] = ContextVar("current_stream", default=None)
+
+
+@contextmanager
+def on_stream(stream: "Stream | None") -> Iterator[None]:
+    token = current_stream.set(stream)
+    try:
+        yield
+    finally:
+        current_stream.reset(token)
 
 
 def upload(values: Indices, device: torch.device) -> Tensor:
@@ -38,15 +54,20 @@ class Grouped(NamedTuple):
 class Stream:
     """One row for each token, with no padding. With `share`, a common prefix gets its rows once."""
 
-    def __init__(self, examples: Sequence[Example], device: torch.device, share: bool) -> None:
-        self.device = device
+    def __init__(
+        self, examples: Sequence[Example], device: torch.device, share: bool, book: Book | None = None
+    ) -> None:
+        """With a `book`, nothing is shared, and the rows are in the examples' order."""
+        self.device, self.book, share = device, book, share and not book
         #: For each example, the row of each of its tokens.
         self.rows: list[Indices] = [np.empty(0, np.int64)] * len(examples)
         self._grouped: dict[int, Grouped] = {}
         self.longest = max(len(example.tokens) for example in examples)
         fresh, self.size, before = [], 0, None
         # In lexicographic order, an example's longest shared prefix is the one shared with its predecessor.
-        for index in sorted(range(len(examples)), key=lambda index: examples[index].tokens.tobytes()):
+        for index in sorted(
+            range(len(examples)), key=lambda index: b"" if book else examples[index].tokens.tobytes()
+        ):
             tokens, shared = examples[index].tokens, np.empty(0, np.int64)
             if share and before is not None:
                 shared = self.rows[before][: _common_length(tokens, examples[before].tokens)]
@@ -76,6 +97,11 @@ class Stream:
     def firsts(self) -> Tensor:
         """The first token of each row."""
         return self._first_places(np.concatenate(self.rows))
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """The rows with which an example begins."""
+        return upload(np.unique([rows[0] for rows in self.rows]), self.device)
 
     @cached_property
     def bounds(self) -> Tensor:

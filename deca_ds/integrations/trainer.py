@@ -21,7 +21,8 @@ from deca_ds.integrations.deepspeed_options import names_deca
 from deca_ds.integrations.outputs import own_folder
 from deca_ds.integrations.sampling import client_stream, has_batch_order, keep_in_step
 from deca_ds.integrations.trainer_decisions import POOLED, SharedDecisions, SharedResults, check_same_plan
-from deca_ds.integrations.trainer_defaults import apply_defaults, choose_defaults, save_defaults
+from deca_ds.integrations.trainer_defaults import apply_defaults, choose_defaults, save_defaults, save_privacy
+from deca_ds.integrations.trainer_privacy import PrivateSteps, settings_if_private
 from deca_ds.model_status import status_of
 from deca_ds.patches import Original, slip_in
 from deca_ds.world import World, current_world
@@ -43,6 +44,7 @@ class DecaTrainer(Trainer):
 
     #: The arguments that were given DECA's defaults. None in a run that began in format 1.
     _deca_defaults: dict[str, Any] | None = None
+    _deca_private: PrivateSteps | None = None
 
     @property
     def _deca_config(self) -> Any:
@@ -53,6 +55,17 @@ class DecaTrainer(Trainer):
     @property
     def _uses_deca(self) -> bool:
         return self._deca_config is not None or status_of(self.model).optimizer is not None
+
+    @property
+    def _deca_given(self) -> dict[str, Any]:
+        """The settings that the script gave DECA itself."""
+        config = self._deca_config
+        given: dict[str, Any] = (
+            config.config["optimizer"].setdefault("params", {})
+            if config
+            else status_of(self.model).optimizer.given
+        )
+        return given
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self._uses_deca:
@@ -70,6 +83,11 @@ class DecaTrainer(Trainer):
         options.output_dir = own_folder(options.output_dir)
         if resume_from_checkpoint:
             resume_from_checkpoint = _find_checkpoint(resume_from_checkpoint, Path(options.output_dir), world)
+        with world.together():
+            private = settings_if_private(
+                self._deca_given, world, resume_from_checkpoint and Path(resume_from_checkpoint)
+            )
+        self._deca_private = PrivateSteps(self, private, world) if private else None
         with ExitStack() as undo:
             undo.callback(setattr, options, "max_grad_norm", options.max_grad_norm)
             callbacks.insert(0, first := SharedResults(world))
@@ -83,6 +101,16 @@ class DecaTrainer(Trainer):
                 if isinstance(dataset, IterableDataset) and not hasattr(dataset, "__len__"):
                     undo.enter_context(_replaced(self, "train_dataset", client_stream(dataset, world)))
             return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        return self._deca_private.loader() if self._deca_private else super().get_train_dataloader()
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        return (
+            self._deca_private.step(model)
+            if self._deca_private
+            else super().training_step(model, *args, **kwargs)
+        )
 
     def _check_stored_tokens(self) -> None:
         """A tokenizer that is too large is no fault in itself: some have tokens that no text produces."""
@@ -123,10 +151,10 @@ class DecaTrainer(Trainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
     ) -> Any:
-        args, config, deca = self.args, self._deca_config, status_of(self.model).optimizer
+        args, config = self.args, self._deca_config
         if self._uses_deca:
             deepspeed = config.config if config else {}
-            given = deepspeed["optimizer"].setdefault("params", {}) if config else deca.given
+            given = self._deca_given
             self._deca_defaults = choose_defaults(args, self.model, given, max_steps, resume_from_checkpoint)
             apply_defaults(self._deca_defaults or {}, args, deepspeed)
         if config:
@@ -184,6 +212,8 @@ class DecaTrainer(Trainer):
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         with self._agreed():
             super().save_model(own_folder(output_dir), _internal_call)
+        if self._deca_private and self.args.should_save:
+            save_privacy(self._deca_private.spent(), Path(own_folder(output_dir) or self.args.output_dir))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Old checkpoints go only once every client has the new one: a resume needs a step that all have."""

@@ -13,6 +13,8 @@ from deca_ds.optimizer.rates import Scale
 
 #: In a checkpoint, the defaults that its run was given. Those of format 1 have none, and were given none.
 _FILE = "deca_defaults.json"
+#: Beside each model of a private run.
+_PRIVACY = "deca_privacy.json"
 
 
 def choose_defaults(
@@ -59,6 +61,16 @@ def apply_defaults(defaults: dict[str, Any], args: Any, deepspeed: dict[str, Any
 def save_defaults(defaults: dict[str, Any], checkpoint: Path) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
     disk.write_text(checkpoint / _FILE, json.dumps(defaults))
+
+
+def save_privacy(spent: dict[str, Any] | None, folder: Path) -> None:
+    if spent:
+        folder.mkdir(parents=True, exist_ok=True)
+        disk.write_text(folder / _PRIVACY, json.dumps(spent, indent=2))
+
+
+def began_without_privacy(checkpoint: Path) -> bool:
+    return not (checkpoint / _PRIVACY).exists()
 
 
 _FILLED_FROM: dict[Any, str] = {

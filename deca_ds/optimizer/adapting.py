@@ -9,6 +9,7 @@ from torch import Tensor
 from deca_ds.adapters.factors import A, B, Factors, Sizes, adaptable, merge, remove
 from deca_ds.config import DecaConfig
 from deca_ds.exchange.network import Network
+from deca_ds.exchange.step import coding_buffers
 from deca_ds.optimizer.rates import INPUT_SHARE
 from deca_ds.optimizer.runs import Runs
 from deca_ds.rules.base import Rates, Rule
@@ -17,15 +18,23 @@ from deca_ds.sharding.flat_block import FlatBlock
 from deca_ds.sharding.state import BlockState
 
 
+def form_of(config: DecaConfig) -> tuple[int, float, bool]:
+    """The settings that shape the adapters and their state."""
+    return config.rank, config.adapter_depth, bool(config.gradient_rank)
+
+
 class Adapters:
     def __init__(
         self, shards: Shards, network: Network, sizes: Sizes, config: DecaConfig, group_of: Mapping[str, int]
     ) -> None:
         """Each follows the parameter group of its weight."""
-        self.rank, self._group_of = config.rank, group_of
+        self.form, self._group_of = form_of(config), group_of
+        #: The names of the weights.
+        self.names = list(sizes)
         self._factors = factors = Factors(shards, sizes, config.rank, config.seed)
         self.state = BlockState(
-            FlatBlock(factors.block, factors, network.layouts, network.device), Rule.buffers
+            FlatBlock(factors.block, factors, network.layouts, network.device),
+            {**Rule.buffers, **coding_buffers(config)},
         )
         if len(set(network.layouts)) > 1:
             network.mixer.connect(self.state.ranges)
@@ -76,7 +85,7 @@ class Adapters:
     # Saving
 
     def facts(self) -> dict[str, Any]:
-        return {"taken": int(self.state.taken), "weights": list(self._factors.places[A])}
+        return {"taken": int(self.state.taken), "weights": self.names}
 
     def export(self) -> dict[str, Tensor]:
         flat, buffers = self.state.flat, self.state.lasting.items()
@@ -96,12 +105,12 @@ class Adapters:
 
     def to_host(self) -> list[Tensor]:
         """The steps taken go as one more buffer, so that every rank that needs them gets them."""
-        buffers = [*self.state.lasting.values(), self.state.taken.expand(self.state.flat.size)]
+        buffers = [*self.state.lent, self.state.taken.expand(self.state.flat.size)]
         return [buffer.to("cpu", copy=True).contiguous() for buffer in buffers]
 
     def take(self, tensors: Sequence[Tensor]) -> None:
         """The inverse of `to_host`."""
-        for buffer, values in zip(self.state.lasting.values(), tensors[:-1], strict=True):
+        for buffer, values in zip(self.state.lent, tensors[:-1], strict=True):
             buffer.copy_(values)
         self.state.taken.fill_(tensors[-1][:1].sum())
         self.show()

@@ -140,7 +140,7 @@ class Holdings:
             visits.steps = view.step - self.closing
             state = visits.open()
             state.taken.fill_(taken)
-            for buffer, values in zip(state.lasting.values(), tensors, strict=True):
+            for buffer, values in zip(state.lent, tensors, strict=True):
                 buffer.copy_(values)
             self._take_adapters(view)
         self.fetcher.publish(block, view.versions[block])

@@ -21,7 +21,7 @@ from deca_ds.exchange.base import Exchange
 from deca_ds.exchange.network import Network
 from deca_ds.exchange.step import StepExchange
 from deca_ds.optimizer import saving
-from deca_ds.optimizer.adapting import Adapters
+from deca_ds.optimizer.adapting import Adapters, form_of
 from deca_ds.optimizer.agreed import AgreedModel
 from deca_ds.optimizer.elastic import membership_for
 from deca_ds.optimizer.health import Health
@@ -29,6 +29,7 @@ from deca_ds.optimizer.lockstep import Lockstep
 from deca_ds.optimizer.membership import OWN_SETTINGS, Membership
 from deca_ds.optimizer.model_hooks import ModelHooks, restore_trainable
 from deca_ds.optimizer.planning import RATES, group_indices, other_plans, require_same_model
+from deca_ds.optimizer.private import Privacy
 from deca_ds.optimizer.rates import FITTED, Scale, rates_at, rebased, tabulate_rates
 from deca_ds.optimizer.runs import block_runs
 from deca_ds.optimizer.visits import Visits
@@ -124,6 +125,7 @@ class DECA(torch.optim.Optimizer):
         #: The first group's learning rate at the last step. After `follow`, it is not the scheduler's.
         self.lr = float(self.param_groups[0]["lr"])
         self._pending: Pending | None = None
+        self.privacy = Privacy(world, self._visits, self._open)
         self._table: np.ndarray | None = None
         self._agreed = AgreedModel(self._visits, self.membership)
         self._weights_loaded = self._released = False
@@ -195,18 +197,22 @@ class DECA(torch.optim.Optimizer):
         """What the user gave, then what the run had `earlier`, then the defaults."""
         given = {name: value for name, value in self.given.items() if value is not None or name not in FITTED}
         config = DecaConfig.parse({**earlier, **given})
-        if self._own_rule or not factors.adaptable(self.shards.model, self._shapes, config.rank):
+        if self._own_rule or not self._adaptable(config):
             config = config.model_copy(update={"adapter_rank": 0, "adapter_lr": None})
+        config = config.model_copy(update={"epsilon": config.budget(bool(self.world.site)) or "off"})
         return self._scale.fill(config, self.world.clients)
+
+    def _adaptable(self, config: DecaConfig) -> factors.Sizes:
+        return factors.adaptable(self.shards.model, self._shapes, config.rank, config.adapter_depth)
 
     def _configure(self, config: DecaConfig) -> None:
         visits = self._visits
         visits.rule = self._own_rule(config) if self._own_rule else named_rule(config, self.world.clients)
         visits.config, visits.buffers = config, self.membership.buffers(visits.rule)
         self._network.weigh(self._network.shares, visits.rule.weighs_gradients)
-        if visits.adapters and visits.adapters.rank != config.rank:
+        if visits.adapters and visits.adapters.form != form_of(config):
             self._drop_adapters(merge=True)
-        if not visits.adapters and (sizes := factors.adaptable(self.shards.model, self._shapes, config.rank)):
+        if not visits.adapters and (sizes := self._adaptable(config)):
             visits.adapters = Adapters(self.shards, self._network, sizes, config, self._group_of)
             visits.adapters.join(self.param_groups)
         self._groups = self._identities()
@@ -240,7 +246,9 @@ class DECA(torch.optim.Optimizer):
     @torch.no_grad()
     def accumulate(self) -> None:
         """Move the gradients out of `.grad` into the sharded fp32 sum. `step` does so too."""
-        self._open().add_gradients()
+        state = self._open()
+        if not self.privacy.on:  # or only what it has clipped counts
+            state.add_gradients()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -271,22 +279,33 @@ class DECA(torch.optim.Optimizer):
         Returns whether there is a step to take with the gradient at hand.
         """
         self.settle()
+        self.privacy.check(self._own_rule is not None, self.given.get("epsilon") is not None)
         self.membership.begin()
         return self.membership.ready()
 
     def _update(self) -> None:
         visits, state, position = self._visits, self._open(), self.membership.enter()
+        unit = self.privacy.charge(state, self._network.topology.clients)
         if not state.has_gradient:
             state.add_gradients()
         state.has_gradient = False
         step = self._rule_step(state, position)
-        exchange = StepExchange(self._network, self.config, state, position, self.steps)
-        job = partial(self.membership.attempt, step, exchange)
-        overlaps = self.config.overlap or self._hooks.status.overlaps
-        # The first layer's adapters are needed at once.
-        if overlaps and exchange.waits and not position.last and not visits.adapters:
+        exchange = StepExchange(self._network, self.config, state, position, self.steps, unit)
+
+        def committed(inner: Exchange) -> None:
+            step(self.privacy.noised(inner))
+            exchange.commit()
+
+        job = partial(self.membership.attempt, committed, exchange)
+        # Adapters in the first layer would be needed at once.
+        overlaps = (self.config.overlap or self._hooks.status.overlaps) and (
+            not visits.adapters or self.config.adapter_depth < 1
+        )
+        if overlaps and exchange.waits and not position.last:
             self._pending = self.world.transport.background(job)
-            self._hooks.close_gates(state.flat.block.names)
+            self._hooks.close_gates(
+                [*state.flat.block.names, *(visits.adapters.names if visits.adapters else ())]
+            )
             visits.steps += 1
             return
         with self._health.waiting() if exchange.waits else nullcontext():
@@ -450,7 +469,7 @@ class DECA(torch.optim.Optimizer):
         if weights and not self._agreed.held:
             own = self._agreed.own_blocks(apart=self.model_is_saved_agreed)
         saved = saving.describe(self._visits, own)
-        saved["deca"]["site"] = self.membership.state_dict()
+        saved["deca"] |= {"site": self.membership.state_dict(), "privacy": self.privacy.state_dict()}
         return super().state_dict() | saved
 
     @torch.no_grad()
@@ -461,6 +480,7 @@ class DECA(torch.optim.Optimizer):
         saved = saving.upgraded(state_dict, self.config.preset)
         facts, before = saved["deca"], self.config
         config = self._settings(facts["settings"] if facts["settings"]["preset"] == before.preset else {})
+        self.privacy.load_state_dict(facts.get("privacy"), config, facts["steps"])
         others = other_plans(
             self.shards.model, self._shapes, config, self._capacity, facts["blocks"]["largest"]
         )

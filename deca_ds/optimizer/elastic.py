@@ -272,6 +272,10 @@ class Elastic(Membership):
             site.say(f"Going on without the link between the sites {site.named(edge)}.")
         self.view, self._down, self.holdings.attendance = view, down, view.attendance
         site.abandon(view.epoch - 1)
+        # Sums of what is unsent, with and without a site, would give that site's away.
+        for state in (self._visits.state, self._visits.adapters and self._visits.adapters.state):
+            if state:
+                state.forget_own()
         if site.me.client in view.members:  # a site may return just for the finished model
             self._network.regroup(view.epoch, among(view.members, view.edges))
             self._network.masks = Masks(site.me.client, site.pair_keys(view)) if self._masked else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from deca_ds.optimizer.visits import Visits
 from deca_ds.sharding.base import Layout
 from deca_ds.sharding.flat_block import FlatBlock
-from deca_ds.sharding.state import make_buffers
+from deca_ds.sharding.state import Buffers, make_buffers
 from deca_ds.sites.transport import SiteTransport, raw_bytes
 from deca_ds.sites.views import CHANGING
 from deca_ds.sites.wire import View
@@ -51,7 +51,8 @@ class Fetcher:
     ) -> list[Tensor] | None:
         """This rank's weights or lasting buffers, on the host, if all of the site's ranks got theirs. Another try
         goes on where this one ended."""
-        flat, buffers = self._visits.flats[block], self._visits.buffers
+        flat = self._visits.flats[block]
+        buffers: Buffers = {name: kind for name, kind in self._visits.buffers.items() if kind != "own"}
         blank = (
             (lambda: [*make_buffers(flat, buffers, "cpu").values()])
             if state
@@ -135,7 +136,7 @@ class Fetcher:
                     tensors = adapters.to_host()
                 elif part and state:
                     # It needs no copy: it cannot change without the site that fetches it.
-                    tensors = [buffer.cpu() for buffer in state.lasting.values()]
+                    tensors = [buffer.cpu() for buffer in state.lent]
                 else:
                     tensors = [flat.load_compact("cpu")]
             if not current():

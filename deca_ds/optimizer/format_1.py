@@ -22,6 +22,9 @@ _DEFAULTS = {
     "closing_average": True,
     "closing_compression": "none",
     "weighting": "equal",
+    "epsilon": "off",
+    "adapter_depth": 1.0,
+    "gradient_rank": 0,
 }
 _PRESETS: dict[str, dict[str, Any]] = {
     "default": {},

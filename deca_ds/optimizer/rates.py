@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from deca_ds.algorithm.blocks import enclosing, find_layers
 from deca_ds.algorithm.schedule import Schedule, rate_factor
 from deca_ds.algorithm.tiles import tiles
-from deca_ds.config import PRESETS, DecaConfig
+from deca_ds.config import OF_PRIVACY, PRESETS, DecaConfig
 
 #: The block's rate, in units of rms / sqrt(width): when it learns alone, and beside adapters.
 _ALONE, _BESIDE_ADAPTERS = 0.13, 0.02
@@ -27,8 +27,8 @@ _MOST_GAIN = 2
 #: The rate of their input factors, as a share of that.
 INPUT_SHARE = 1 / 4
 _SAMPLED = 15
-#: The settings that follow from the model.
-FITTED = {"lr", "lr_scale", "adapter_rank", "adapter_lr"}
+#: The settings that follow from the model and the data.
+FITTED = {"lr", "lr_scale", "adapter_rank", "adapter_lr", "epsilon", *OF_PRIVACY}
 
 
 class Scale(NamedTuple):

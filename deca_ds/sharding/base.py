@@ -101,6 +101,13 @@ class Shards(ABC):
     def gradients(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
         """This rank's elements of the client's mean gradient, clearing `.grad`. May leave out zeros."""
 
+    def end_backward(self) -> None:  # noqa: B027
+        """In place of `gradients`."""
+
+    def computing(self, name: str) -> Tensor | None:
+        """The tensor that gets the parameter's whole gradient on this rank, after a forward pass."""
+        return self.parameters[name]
+
     def train_only(self, names: Collection[str]) -> None:
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(name in names)

@@ -16,25 +16,27 @@ BUCKET_SIZE = 2**25
 Bucket = list[tuple[Piece, int]]
 
 
-def reduce_gradients(shards: Shards, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
-    """Turn whole local gradients into slices of the client's mean, summing in fp32.
+def reduce_gradients(
+    shards: Shards, pieces: Sequence[Piece], given: dict[str, Tensor] | None = None
+) -> Iterator[tuple[Piece, Tensor]]:
+    """Turn whole local gradients into slices of the client's mean, summing in fp32. Of `given` ones, it is the sum.
 
     It runs after backward rather than from hooks: a rank whose expert got no token adds zeros, in step.
     """
     ranks = shards.layout.ranks
     if ranks == 1:
         for piece in pieces:
-            if (gradient := _pop_gradient(shards, piece)) is not None:
+            if (gradient := _pop_gradient(shards, piece, given)) is not None:
                 yield piece, piece.take(gradient, 0)
         return
     for bucket, width in _buckets(shards, pieces):
         rows = torch.zeros(ranks, width, dtype=torch.float32, device=shards.device)
         for piece, column in bucket:
-            if (gradient := _pop_gradient(shards, piece)) is not None:
+            if (gradient := _pop_gradient(shards, piece, given)) is not None:
                 for rank, row in enumerate(rows):
                     start, stop = shards.layout.span(piece.shape, rank)
                     _cells(shards, row, piece, column, rank).copy_(piece.take(gradient[start:stop], start))
-        mean = _reduce_scatter(rows).div_(ranks)
+        mean = _reduce_scatter(rows).div_(ranks if given is None else 1)
         for piece, column in bucket:
             yield piece, _cells(shards, mean, piece, column, shards.rank)
 
@@ -66,9 +68,9 @@ def _reduce_scatter(rows: Tensor) -> Tensor:
     return mine
 
 
-def _pop_gradient(shards: Shards, piece: Piece) -> Tensor | None:
+def _pop_gradient(shards: Shards, piece: Piece, given: dict[str, Tensor] | None) -> Tensor | None:
     parameter = shards.parameters[piece.name]
-    gradient, parameter.grad = parameter.grad, None
+    gradient, parameter.grad = parameter.grad if given is None else given.pop(piece.name, None), None
     return None if gradient is None else gradient.to_dense().reshape(-1)
 
 

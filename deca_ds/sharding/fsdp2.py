@@ -64,6 +64,13 @@ class Fsdp2(Shards):
             if gradient is not None:
                 yield piece, piece.take(_local(gradient), self.span(piece.name)[0])
 
+    def computing(self, name: str) -> Tensor | None:
+        groups = filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in self._units))
+        held = (held for group in groups for held in group.fsdp_params)
+        return getattr(
+            next(x for x in held if x.sharded_param is self.parameters[name]), "_unsharded_param", None
+        )
+
     def train_only(self, names: Collection[str]) -> None:
         self._reshard()
         super().train_only(names)

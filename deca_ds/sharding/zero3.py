@@ -41,8 +41,11 @@ class Zero3(Shards):
             self._partitioner.get_param_coordinator().wait_for_external_allgather_dependencies([written])
 
     def gradients(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Tensor]]:
-        self._partitioner.release_backward_leftovers()
+        self.end_backward()
         return reduce_gradients(self, pieces)
+
+    def end_backward(self) -> None:
+        self._partitioner.release_backward_leftovers()
 
     def train_only(self, names: Collection[str]) -> None:
         super().train_only(names)

@@ -17,6 +17,7 @@ from deca_ds.errors import ConfigError
 
 MAX_SITES = 64
 SITE_FILE, SECRET_FILE, PUBLIC_FILE = "site.json", "secret.key", "public.json"
+LEDGER_FILE = "ledger.jsonl"
 
 
 def _key(text: str) -> str:
@@ -46,6 +47,10 @@ class Neighbour(Settings):
 class SiteConfig(Settings):
     name: Name = Field(description="Clients are numbered in the order of their names.")
     secret_key: Path = Field(Path(SECRET_FILE), description="The key's file, relative to this one.")
+    ledger: Path | None = Field(
+        None,
+        description=f"The record of privacy spent, relative to this file. Unset: {LEDGER_FILE} beside the key.",
+    )
     listen: Address | None = Field(None, description="This site's one open port. Unset: it only dials out.")
     neighbours: list[Neighbour] = Field(
         [], max_length=MAX_SITES - 1, description="Each must list this site too."
@@ -101,7 +106,9 @@ def read_site_file(path: Path) -> SiteConfig:
         config = SiteConfig.parse(content)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return config.model_copy(update={"secret_key": path.parent / config.secret_key})
+    key = path.parent / config.secret_key
+    ledger = path.parent / config.ledger if config.ledger else key.parent / LEDGER_FILE
+    return config.model_copy(update={"secret_key": key, "ledger": ledger.absolute()})
 
 
 def read_keys(config: SiteConfig) -> KeyPair:

@@ -14,6 +14,8 @@ from deca_ds.sites.config import MAX_SITES, Name, Neighbour, Site, SiteConfig, r
 
 #: The one key of a job file. A run's `run_config.json` has it beside its settings.
 KEY = "job"
+#: What sites tell each other outside the privacy budget.
+PUBLIC = ("the names of the columns and labels", "each site's number of training rows or units")
 
 
 class Job(Settings):
@@ -25,6 +27,7 @@ class Job(Settings):
     revision: str | None = None
     #: What the tokens and labels mean.
     meaning: dict[str, Any]
+    public: tuple[str, ...] = PUBLIC
     #: In the order of their names.
     sites: list[Neighbour] = Field(min_length=2, max_length=MAX_SITES)
     links: list[tuple[Name, Name]]
@@ -37,6 +40,8 @@ class Job(Settings):
             isinstance(self.meaning.get(part), dict) for part in parts
         ):
             raise ValueError("the job is not as `deca-ds job make` wrote it; make it again")
+        if self.public != PUBLIC:
+            raise ValueError("'public' only says what the sites tell each other, and cannot be changed")
         addresses = {site.name: site.address for site in self.sites}
         for field in ("name", "public_key", "address"):
             values = [value for site in self.sites if (value := getattr(site, field))]

@@ -37,6 +37,7 @@ class SiteTransport(Transport):
         """`home` joins this site's ranks as its only client, and they reach the first of them at `host`."""
         self.me, self.sent_bytes, self.timeout = home.me, 0, timeout
         self.deadline, self._config = config.deadline, config
+        self.ledger, self.job = config.ledger, config.job
         self._home, self._worker = home, Worker(device)
         self._thread = self._open(config, host)
         try:

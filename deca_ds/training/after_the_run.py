@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from deca_ds.config import read_json
+from deca_ds.config import OF_PRIVACY, read_json
 from deca_ds.errors import ConfigError
 from deca_ds.sites.config import read_site_file
 from deca_ds.sites.job import KEY, read_site
@@ -70,7 +70,7 @@ class OwnSite:
                     site = read_site(config.run.site, config.job)
                     sender, card = fetch_model(folder.model, site, config.job, config.run.timeout, base=False)
                     result = {"fetched_from": sender, "steps": card.steps, "dtype": card.settings["dtype"]}
-                    result |= card.model_dump(include={"weights", "attendance"})
+                    result |= card.model_dump(include={"weights", "attendance", "privacy"})
             result = self._first(result)
             dtype, data, scores = result.pop("dtype"), self._data(None), []
             objective = objective_for(data.training, config.run.preference_beta, world)
@@ -99,9 +99,28 @@ class OwnSite:
         if world.is_leader:
             logger.info("Training on this site's data alone, to compare.")
         gc.collect()
-        dropped = {"site", "compare_alone", "client_weight", "passes", "rounds", "resume", "overwrite"}
+        dropped = {
+            "site",
+            "compare_alone",
+            "client_weight",
+            "passes",
+            "rounds",
+            "max_steps",
+            "resume",
+            "overwrite",
+            *OF_PRIVACY,
+        }
         settings = {name: value for name, value in config.given.items() if name not in dropped}
-        settings |= {"clients": 1, "max_steps": summary["steps"], "dtype": dtype, "output": home.path / ALONE}
+        # Its own model stays with the site, so it needs no privacy. It sees each example as often as the joint one did.
+        passes = summary["steps"] * privacy["sample_rate"] if (privacy := summary.get("privacy")) else None
+        settings |= {"passes": passes} if passes else {"max_steps": summary["steps"]}
+        settings |= {
+            "clients": 1,
+            "dtype": dtype,
+            "output": home.path / ALONE,
+            "epsilon": "off",
+            "privacy_unit": config.unit,
+        }
         train(resolve(settings | {"resume" if config.run.resume else "overwrite": True}), labels)
 
         whole = self._data(labels).held_out

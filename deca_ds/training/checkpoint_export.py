@@ -78,7 +78,9 @@ def export_checkpoint(run: Path, output: Path, step: int | None, model: str | No
     clients[0].add_adapters()
     if not has_sound_weights(shards):
         raise DivergedError(f"the run had diverged by step {clients[0].step}; try an earlier --step")
-    card = card_of(settings, clients[0].step, clients[0].progress["prompt"], {})
+    card = card_of(
+        settings, clients[0].step, clients[0].progress["prompt"], {}, clients[0].progress.get("privacy")
+    )
     export(shards, BaseModelFiles(settings["model"], shards.model), tokenizer, card, output)
     return clients[0].step
 

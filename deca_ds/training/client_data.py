@@ -6,11 +6,11 @@ import numpy as np
 
 from deca_ds.data.examples import Examples
 from deca_ds.data.labels import all_labels
-from deca_ds.data.partition import set_aside, split
+from deca_ds.data.partition import set_aside, split, split_units
 from deca_ds.data.source import Source
 from deca_ds.errors import DataError
 from deca_ds.training import meaning
-from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.training.config import ROW, RunConfig, TrainConfig, of_client
 from deca_ds.training.pretrained import Pretrained
 from deca_ds.training.resolve import began_with
 from deca_ds.world import World
@@ -28,7 +28,11 @@ class ClientData:
     validation: Examples
     #: Those to show answers to. Only from a file that all clients have, since reports are passed around.
     shown: Examples
-    #: The number of training examples of each client.
+    #: If rows are kept apart, the privacy unit of each training example.
+    units: np.ndarray | None
+    #: What a unit is called.
+    unit: str
+    #: The number of training examples of each client; in a private run, of units.
     sizes: list[int]
     #: The number of evaluation examples of all clients.
     evaluated: int
@@ -38,6 +42,18 @@ class ClientData:
     own_evaluation: bool
     #: Each client's examples of each label. Only for a split file: a private file's counts stay with it.
     label_counts: list[dict[str, int]] | None
+
+
+def units_of(source: Source, examples: Examples, unit: str | None) -> np.ndarray | None:
+    if unit is None:
+        return None
+    return examples.lines if unit == ROW else source.units(unit, examples.lines)
+
+
+def divided(examples: Examples, units: np.ndarray | None, run: RunConfig) -> list[Examples]:
+    """One file, among the clients."""
+    how = run.clients, run.dirichlet, run.seed
+    return split(examples, *how) if units is None else split_units(examples, units, *how)
 
 
 def load_data(
@@ -52,6 +68,8 @@ def load_data(
         files = [of_client(paths, world.client) for paths in (run.data, run.eval_data) if paths]
         sources = [Source.open(file, config.data) for file in files]
         facts = meaning.of_data(*sources) | {"resumed": bool(began_with(run))}
+        if config.job:  # it lists all labels, and which of them this site has is its own affair
+            facts |= {"labels": config.job.meaning["data"]["labels"], "evaluation labels": None}
     remedy = "Use the same tokenizer files everywhere"
     require_same(
         world, "their tokenizers", meaning.of_tokenizer(pretrained.tokenizer), remedy, quote=False, sites=True
@@ -69,11 +87,12 @@ def load_data(
                 {names[i] if names else f"client {i}": each for i, each in enumerate(told)}
             )
         labels = all_labels([*lists, *(source.labels for source in sources), *([labels] if labels else [])])
-        parts = [pretrained.encode(source, labels) for source in sources]
+        parts = [pretrained.encode(source, labels, bool(config.unit)) for source in sources]
         given = parts[1] if run.eval_data else None
         training, evaluation, validation = set_aside(
-            parts[0], given, run.seed, config.validates, run.hold_out
+            parts[0], given, run.seed, config.validates, run.hold_out, bool(config.unit)
         )
+        units = units_of(sources[0], training, config.unit)
         copies = int(np.isin(evaluation.inputs, training.inputs).sum())
 
     common_training, common_evaluation = (
@@ -87,8 +106,9 @@ def load_data(
     require_same(world, "the content of", common, remedy, quote=False)
     label_counts = None
     if common_training:
-        portions = split(training, run.clients, run.dirichlet, run.seed)
+        portions = divided(training, units, run)
         training = portions[world.client]
+        units = units_of(sources[0], training, config.unit)
         label_counts = [counts for portion in portions if (counts := portion.label_counts)] or None
 
     def share(examples: Examples, common: bool) -> Examples:
@@ -102,7 +122,8 @@ def load_data(
         share(evaluation, common_evaluation),
         share(validation, common_training),
     )
-    sizes = world.survey("their numbers of examples", len(training))
+    count = len(np.unique(units)) if config.epsilon and units is not None else len(training)
+    sizes = world.survey("their numbers of examples", count)
     evaluated, validated = map(
         sum, zip(*world.gather([len(evaluation), len(validation)]).values(), strict=True)
     )
@@ -117,6 +138,8 @@ def load_data(
         held_out,
         validation,
         shown,
+        units,
+        "window of text" if sources[0].reader.running else config.unit or ROW,
         sizes,
         evaluated,
         copies,

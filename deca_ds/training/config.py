@@ -6,12 +6,15 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings, read_json
+from deca_ds.config import Count, DecaConfig, GraphName, OwnGraph, Settings, no_guarantee, read_json
 from deca_ds.data.config import OF_A_FILE, DataConfig, Holding
+from deca_ds.errors import ConfigError
 from deca_ds.sites.job import Job
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 PASSES = 2.0
+#: The privacy unit unless a column is named.
+ROW = "row"
 
 
 class RunConfig(Settings):
@@ -29,11 +32,17 @@ class RunConfig(Settings):
     hold_out: Holding = Field(
         "inputs", description="What is held out as a whole: all rows with one input, or each row by itself."
     )
+    privacy_unit: str | None = Field(
+        None,
+        min_length=1,
+        description="A column, such as a patient's number. Rows with one value in it are protected together.",
+    )
     eval_every: int | None = Field(
         None,
         ge=0,
         description="Steps between scores on held-out training rows, which choose the saved model; 0 is off. "
-        "Unset: a pass or a tenth of the run, and off if its length is set, under gossip and between sites.",
+        "Unset: a pass or a tenth of the run, and off if its length is set, under gossip, "
+        "with privacy and between sites.",
     )
     output: Path = Field(description="Folder for the model, metrics, summary and checkpoints.")
     overwrite: bool = Field(False, description="Replace the results that the output folder holds.")
@@ -99,8 +108,10 @@ class RunConfig(Settings):
     )
     freeze_embeddings: bool = Field(False, description="Leave the input and output embeddings as they are.")
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
-    frozen_int8: bool = Field(
-        False, description="Multiply by the layers outside the active block in 8 bits. Faster, and not exact."
+    frozen_int8: bool | None = Field(
+        None,
+        description="Multiply by the layers outside the active block in 8 bits: faster, and not exact. Unset: beside "
+        "adapters, in float32 on a CPU with VNNI, from a width of 512.",
     )
     cache_bytes: int | None = Field(
         None,
@@ -216,7 +227,26 @@ class TrainConfig:
         """Whether the run holds rows out to choose its best step."""
         if self.run.eval_every is not None:
             return self.run.eval_every > 0
-        return self.optimizer.signal == "exact" and not (self.run.has_length or self.run.site)
+        return self.optimizer.signal == "exact" and not (self.run.has_length or self.run.site or self.epsilon)
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.optimizer.budget(bool(self.run.site))
+
+    @property
+    def unit(self) -> str | None:
+        """`ROW`, or a column. None if rows need not be kept apart."""
+        return self.run.privacy_unit or (ROW if self.epsilon else None)
+
+    def check_privacy(self) -> None:
+        """Once a resumed run has taken over its earlier settings."""
+        self.optimizer.check_privacy(bool(self.run.site))
+        if self.epsilon and self.run.eval_every:
+            raise no_guarantee("a model that is chosen by its held-out loss", "drop 'eval_every'")
+        if self.epsilon and self.run.dtype == "float16":
+            raise no_guarantee("float16, whose loss scale follows the data", "use bfloat16 or float32")
+        if self.run.privacy_unit and not self.epsilon and self.optimizer.epsilon is None:
+            raise ConfigError("'privacy_unit' is for a private run; set 'epsilon', or drop it")
 
     def flat(self) -> dict[str, Any]:
         """Every setting that shapes the result, as `--config` reads them."""

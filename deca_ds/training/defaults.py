@@ -13,6 +13,7 @@ from deca_ds.data.batches import Batches
 from deca_ds.errors import ConfigError
 from deca_ds.optimizer import DECA
 from deca_ds.optimizer.rates import FITTED, tabulate_rates
+from deca_ds.privacy.terms import Terms
 from deca_ds.rules import RULES
 from deca_ds.training import zero_config
 from deca_ds.training.config import PASSES, Dtype, TrainConfig
@@ -26,10 +27,12 @@ _EVALUATIONS = 10
 
 def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, shards: int) -> TrainConfig:
     """With the defaults written out that need no weights, for the run's folder to keep."""
+    config.check_privacy()
     run, optimizer = config.run, config.optimizer
     decay = "constant" if optimizer.preset == "paper" else "linear"
     defaults = {
         "lr_schedule": None if "scheduler" in config.deepspeed else decay,
+        "epsilon": config.epsilon or "off",
         "weighting": RULES[optimizer.signal](optimizer).weighting,
     }
     unset = {name: value for name, value in defaults.items() if getattr(optimizer, name) is None}
@@ -66,6 +69,8 @@ def run_length(config: TrainConfig, blocks: int, sizes: Sequence[int], batches: 
     passes = PASSES * steps_per_pass(config, sizes, batches)
     if run.rounds:
         steps = run.rounds * blocks * (inner_steps or INNER_STEPS)
+    elif run.passes and config.epsilon:
+        steps = math.ceil(run.passes * steps_per_pass(config, sizes, batches))
     elif run.passes:
         steps = math.ceil(run.passes * (sum(sizes) / sum(batches)))
     elif run.max_steps:
@@ -79,6 +84,8 @@ def run_length(config: TrainConfig, blocks: int, sizes: Sequence[int], batches: 
 
 def steps_per_pass(config: TrainConfig, sizes: Sequence[int], batches: Sequence[int]) -> float:
     """Where clients count by their examples, the batches of a tiny one add little: a pass is the mean example's."""
+    if config.epsilon and sum(sizes):
+        return 1 / Terms.fit(config.optimizer, sum(sizes)).rate
     if config.optimizer.weighting != "examples" or not sum(sizes):
         return sum(sizes) / sum(batches)
     return sum(size * size / batch for size, batch in zip(sizes, batches, strict=True)) / sum(sizes)

@@ -15,9 +15,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from deca_ds.optimizer import DECA
 from deca_ds.sites.attendance import as_text
+from deca_ds.sites.job import PUBLIC
 from deca_ds.sites.transport import SiteTransport
 from deca_ds.training.comparison import verdict
-from deca_ds.training.config import RunConfig
+from deca_ds.training.config import RunConfig, TrainConfig
 from deca_ds.world import World
 
 logger = logging.getLogger("deca_ds")
@@ -54,6 +55,16 @@ def announce(run: RunConfig, optimizer: DECA, steps: int, sizes: list[int], held
     config = optimizer.config
     adapters = f"; {config.adapter_lr:g} for adapters of rank {config.rank}" if config.rank else ""
     logger.info(f"Rates    {config.lr:g} for the block{adapters}")
+
+
+def announce_privacy(config: TrainConfig, optimizer: DECA) -> None:
+    if config.epsilon:
+        logger.info(optimizer.privacy.promise())
+    if config.epsilon and config.run.site:
+        logger.info(f"Public   {'; '.join(config.job.public if config.job else PUBLIC)}")
+    elif config.run.site:
+        chosen = "epsilon" in config.given
+        logger.warning(f"Privacy  none: {'epsilon is off' if chosen else 'this run began without it'}")
 
 
 @contextmanager
@@ -136,6 +147,11 @@ def conclude(summary: dict[str, Any], model: Path) -> None:
     )
     if saved and saved != summary["steps"]:
         print(f"Best     step {saved:,} had the lowest held-out loss{', so the run stopped early' * stopped}")
+    if privacy := summary.get("privacy"):
+        total = f"{privacy['total_epsilon']:g}" if privacy["total_epsilon"] is not None else "no bound"
+        print(
+            f"Privacy  epsilon {privacy['epsilon']:g} spent of {privacy['budget']:g}; over all jobs, {total}"
+        )
     print(f"Weights  {summary['weights']}\nSaved    {model}", flush=True)
     absent = [
         name for name, stays in summary["attendance"].items() if not stays or stays[-1][1] < summary["steps"]

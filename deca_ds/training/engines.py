@@ -42,12 +42,24 @@ class Engine(ABC):
 
     def step(self, batch: Step) -> Tensor:
         """Train on the client's batch. Returns this rank's part of the client's loss."""
-        losses, world, parts = [], self.optimizer.world, self.objective.losses(self.forward, batch)
-        for micro_batch in batch.micro_batches:
+        loss = self.gradient(batch)
+        self._update()
+        return loss
+
+    def gradient(self, batch: Step) -> Tensor:
+        losses, world = [], self.optimizer.world
+        # In a private step, nothing that depends on the other examples may scale an example's loss.
+        parts = self.objective.losses(self.forward, batch._replace(supervised=1) if batch.units else batch)
+        for at, micro_batch in enumerate(batch.micro_batches):
             try:
-                loss = next(parts)
-                # The parts add up to the client's loss, but gradients are averaged over its ranks.
-                self._backward(loss * world.shards, last=micro_batch is batch.micro_batches[-1])
+                if batch.units:
+                    loss = self.optimizer.privacy.clip(
+                        batch.units[at], parts.__next__, self._backward, mixed=batch.mixed
+                    )
+                    loss = loss / max(1, batch.supervised)
+                else:
+                    # The parts add up to the client's loss, but gradients are averaged over its ranks.
+                    self._backward((loss := next(parts)) * world.shards)
             except torch.OutOfMemoryError:
                 raise DecaError(
                     f"client {world.client} ran out of memory on {micro_batch['input_ids'].numel():,} tokens. Add "
@@ -58,8 +70,11 @@ class Engine(ABC):
         return torch.stack(losses).sum()
 
     @abstractmethod
-    def _backward(self, loss: Tensor, last: bool) -> None:
-        """Add to the gradient, and update the weights after the `last` micro-batch."""
+    def _backward(self, loss: Tensor) -> None:
+        """Add to the gradient."""
+
+    @abstractmethod
+    def _update(self) -> None: ...
 
 
 class TorchEngine(Engine):
@@ -81,11 +96,12 @@ class TorchEngine(Engine):
             fully_shard(module)
         return cls(model, settings, world, config.run.cache_bytes)
 
-    def _backward(self, loss: Tensor, last: bool) -> None:
+    def _backward(self, loss: Tensor) -> None:
         loss.backward()
         self.optimizer.accumulate()
-        if last:
-            self.optimizer.step(accumulated=True)
+
+    def _update(self) -> None:
+        self.optimizer.step(accumulated=True)
 
 
 class ZeroEngine(Engine):
@@ -116,8 +132,11 @@ class ZeroEngine(Engine):
         self.forward, self.optimizer = self._engine, self._engine.optimizer.deca
         self._scaler = self._engine.optimizer.loss_scaler
 
-    def _backward(self, loss: Tensor, last: bool) -> None:
+    def _backward(self, loss: Tensor) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _update(self) -> None:
+        self._engine.set_gradient_accumulation_boundary(True)  # after however many micro-batches
         self._engine.step()
 
 

@@ -20,11 +20,14 @@ from deca_ds.training.pretrained import Pretrained, load_weights, open_config
 from deca_ds.world import World
 from deca_ds.world.agreement import differences, require_same
 
+_OWN_LABELS, _UNLISTED = "its data has the labels", "its data has labels that the job does not list"
+
 
 def make_job(config: TrainConfig, sites: Sequence[Neighbour], deadline: float) -> Job:
     """Of the data, it keeps the names of the columns and labels."""
     run, sites = config.run, sorted(sites, key=lambda site: site.name)
     require_closing_average(config.optimizer)
+    config.check_privacy()
     if run.topology == "one-peer-exponential" or (isinstance(run.topology, OwnGraph) and run.topology.matrix):
         raise ConfigError(
             "links between sites have no direction and no weights; name another --topology, or give edges"
@@ -41,6 +44,7 @@ def make_job(config: TrainConfig, sites: Sequence[Neighbour], deadline: float) -
     pretrained.encode(source, labels)
     folder, local = _with_weights(run.model), Path(run.model).is_dir()
     settings = {name: value for name, value in config.flat().items() if name in config.given}
+    settings["epsilon"] = config.epsilon or "off"
     settings = {name: value for name, value in settings.items() if name not in {*SITE_SETTINGS, "topology"}}
     return Job.parse(
         {
@@ -78,7 +82,7 @@ def data_faults(job: Job, sources: Sequence[Source]) -> Iterator[str]:
         {label for source in sources for label in source.labels or ()} - {*(wanted["labels"] or ())}
     ):
         known = meaning.listed(wanted["labels"] or [])
-        yield f"its data has the labels {meaning.listed(unknown)}, and the job only {known}"
+        yield f"{_OWN_LABELS} {meaning.listed(unknown)}, and the job only {known}"
 
 
 def require_job(job: Job | None, config: TrainConfig, pretrained: Pretrained, world: World) -> None:
@@ -97,8 +101,10 @@ def require_job(job: Job | None, config: TrainConfig, pretrained: Pretrained, wo
         if world.is_leader:
             faults = [*model_faults(job, run.model, pretrained), *data_faults(job, sources)]
     faults = next(iter(world.gather(faults).values()))
-    for site, theirs in enumerate(world.survey("whether they keep to the job", faults)):
-        if theirs:
+    # Labels that the job does not list are not public.
+    told = [_UNLISTED if config.epsilon and fault.startswith(_OWN_LABELS) else fault for fault in faults]
+    for site, theirs in enumerate(world.survey("whether they keep to the job", told)):
+        if theirs := faults if site == world.client else theirs:
             raise DisagreementError(
                 f"site {world.site.named([site])} does not keep to the job: {'; '.join(map(str, theirs))}. "
                 "`deca-ds rehearse` there checks a remedy"

@@ -40,6 +40,7 @@ class Progress:
     held_out: History = field(default_factory=list)
     #: The name of the checkpoint with the lowest of those losses, which the saver fills in.
     best: str | None = None
+    privacy: dict[str, Any] | None = None
     answers_before: list[str] = field(default_factory=list)
 
 
@@ -60,6 +61,7 @@ def train_steps(
 
     def save(*, stop: bool = False, best: bool = False) -> None:
         progress.loss_scaling = engine.loss_scaling
+        progress.privacy = optimizer.privacy.spent() if world.shard == 0 else None
         saver.save(
             asdict(progress), engine.fast.cache.state_dict() | engine.objective.state_dict(), best=best
         )

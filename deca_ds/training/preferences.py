@@ -49,7 +49,7 @@ class Preferences(Objective, ABC):
         if len(self._training) != len(examples):
             self._training = torch.full((len(examples), 2), math.nan)
         needed = torch.arange(len(examples))
-        if batches.passes(steps) < 2 and not world.site:  # a site may have to go back
+        if batches.repeatable and batches.passes(steps) < 2 and not world.site:  # a site may have to go back
             needed = torch.tensor(np.unique([batches.indices(first + step) for step in range(steps)])).long()
         needed = needed[self._training[needed, 0].isnan()]
         own = needed[world.shard :: world.shards].tolist()
@@ -134,7 +134,7 @@ class Kto(Preferences):
     """loss = sigmoid(z - r) for a good answer, and sigmoid(r - z) for a bad one.
 
     z is the mean reward, over the client's batch and at least zero, of each prompt with another's answer. It has no
-    gradient. In evaluation it is zero, so that a score does not depend on batches.
+    gradient. In evaluation and in a private step it is zero, so that no example depends on another.
     """
 
     title = "KTO: answers that are marked true over those marked false"
@@ -148,21 +148,24 @@ class Kto(Preferences):
         return self._step(batches, number, more)
 
     def losses(self, model: nn.Module, batch: Step) -> Iterator[Tensor]:
-        with torch.no_grad():
-            rewards = [
-                self._own_rewards(
-                    model, {name: each[f"crossed {name}"] for name in _INPUTS}, each["reference"][:, 1]
-                )
-                for each in batch.micro_batches
-            ]
-            total = torch.cat(rewards).sum()
-            if self._world.shards > 1:
-                dist.all_reduce(total)
-        usual = (total / batch.supervised).clamp(min=0)
+        usual = 0 if batch.units else self._usual(model, batch)
         for each in batch.micro_batches:
             gains = self._own_rewards(model, each, each["reference"][:, 0]) - usual
             good = each["good"].to(gains.device, non_blocking=True)
             yield torch.where(good, -gains, gains).sigmoid().sum() / batch.supervised
+
+    @torch.no_grad()
+    def _usual(self, model: nn.Module, batch: Step) -> Tensor:
+        rewards = [
+            self._own_rewards(
+                model, {name: each[f"crossed {name}"] for name in _INPUTS}, each["reference"][:, 1]
+            )
+            for each in batch.micro_batches
+        ]
+        total = torch.cat(rewards).sum()
+        if self._world.shards > 1:
+            dist.all_reduce(total)
+        return (total / batch.supervised).clamp(min=0)
 
     def _sequences(self, examples: Examples, index: int) -> list[Example]:
         """The other answer is that of the example half the file away, since neighbours often share their prompt."""

@@ -58,9 +58,9 @@ class Pretrained:
             tokenizer, text.hidden_size, getattr(text, "max_position_embeddings", None), text.vocab_size
         )
 
-    def encode(self, source: Source, labels: Sequence[str] | None) -> Examples:
+    def encode(self, source: Source, labels: Sequence[str] | None, apart: bool = False) -> Examples:
         """Published tokenizers may have tokens without an embedding, which is harmless until the data uses one."""
-        examples = source.encode(self.tokenizer, labels, self.context)
+        examples = source.encode(self.tokenizer, labels, self.context, apart)
         answers = examples.choices.answers if examples.choices else ()
         highest = max([compute.max(compute.list_flatten(examples.table["ids"])).as_py(), *map(max, answers)])
         if highest >= self.vocabulary:

@@ -22,6 +22,7 @@ from deca_ds.data.batches import Batches
 from deca_ds.errors import CheckpointError
 from deca_ds.fast import fast_step, int8
 from deca_ds.optimizer import saving
+from deca_ds.privacy.terms import Terms
 from deca_ds.training import defaults, display
 from deca_ds.training.client_data import load_data
 from deca_ds.training.config import TrainConfig
@@ -35,6 +36,7 @@ from deca_ds.training.loop import Progress, train_steps
 from deca_ds.training.output import Output
 from deca_ds.training.preferences import objective_for
 from deca_ds.training.pretrained import Pretrained, base_weights
+from deca_ds.training.private_batches import PrivateBatches
 from deca_ds.training.samples import Samples
 from deca_ds.training.stored_settings import card_of, to_store
 from deca_ds.training.validation import History, best_of, held_out_loss
@@ -46,8 +48,10 @@ logger = logging.getLogger("deca_ds")
 #: Hosts may be given different commands. These settings decide how long and how all clients learn.
 _COMMON = ("passes", "rounds", "max_steps", "lr_schedule", "dtype", "weighting", "preference_beta")
 
-#: The optimizer checks the blocks itself. A graph goes by its fingerprint, and the weighting by what it gives.
-_FREE_ON_RESUME = (saving.FREE | {"weighting"}) - {"seed"}
+#: With the values that a checkpoint which lacks them stands for.
+_SINCE_FORMAT_1 = {"adapter_rank": 0, "adapter_depth": 1, "gradient_rank": 0}
+#: The optimizer checks blocks and privacy itself. A graph goes by its fingerprint, the weighting by what it gives.
+_FREE_ON_RESUME = (saving.FREE | {"weighting", "epsilon", *_SINCE_FORMAT_1}) - {"seed"}
 
 
 class RankRun:
@@ -91,7 +95,13 @@ class RankRun:
         self.optimizer = self.engine.optimizer
         self.config = defaults.with_rates(config, self.optimizer)
         self.optimizer.check_weights()
-        self._share = self.optimizer.weigh(len(self.data.training))
+        self._share = self.optimizer.weigh(self.data.sizes[world.client])
+        if config.epsilon and self.data.units is not None:
+            with world.together():
+                terms = Terms.fit(config.optimizer, sum(self.data.sizes), self.data.unit)
+            self.batches = PrivateBatches(
+                self.data.training, self.data.units, terms, run.batch_size, self.engine
+            )
         #: Seconds of this launch outside the training loop.
         self._phases = {"start-up": time.time() - start_time()}
         self.output, self._divergence = Output(run), Divergence(pretrained.vocabulary)
@@ -121,6 +131,7 @@ class RankRun:
         if world.is_leader:
             held_out = None if run.eval_data else self.data.evaluated
             display.announce(run, self.optimizer, progress.steps, self.data.sizes, held_out)
+            display.announce_privacy(self.config, self.optimizer)
             if title := self.engine.objective.title:
                 logger.info(f"Loss     {title}")
         with world.together():
@@ -182,7 +193,9 @@ class RankRun:
     def _begin(self, saver: Saver, identity: dict[str, Any]) -> Progress:
         """Fix the run's length and schedule, and restore the checkpoint if there is one to resume."""
         run, world, optimizer = self.run, self.world, self.optimizer
-        sizes, batches = self.data.sizes, world.survey("their batches", self.batches.size)
+        sizes = self.data.sizes
+        # A private batch's size would tell of the examples in each unit.
+        batches = sizes if self.config.epsilon else world.survey("their batches", self.batches.size)
         steps = defaults.run_length(self.config, len(optimizer.blocks), sizes, batches)
         progress = Progress(steps, run.length, self.data.training.description)
         progress.first_pass = defaults.steps_per_pass(self.config, sizes, batches)
@@ -204,7 +217,7 @@ class RankRun:
             defaults.follow_scheduler(self.config, optimizer, progress.steps)
             if run.frozen_int8:
                 int8.require_support(world.device)
-                fast_step(self.engine.model, frozen_int8=True)
+            fast_step(self.engine.model, frozen_int8=run.frozen_int8)
         if run.cache_bytes is None and not defaults.repeats_in_a_round(optimizer.schedule, self.batches):
             fast_step(self.engine.model, cache_bytes=0)
         # While the model is still the one that the run began with.
@@ -236,10 +249,15 @@ class RankRun:
         """What must not change between a checkpoint and its resume."""
         run, optimizer = self.run, self.optimizer
         return (
-            run.model_dump(include={"clients", "dtype", "freeze", "freeze_embeddings", "frozen_int8"})
+            run.model_dump(
+                include={"clients", "dtype", "freeze", "freeze_embeddings", "frozen_int8", "privacy_unit"}
+            )
             | optimizer.config.model_dump(mode="json", exclude=_FREE_ON_RESUME)
             | {"preference_beta": run.preference_beta if self.engine.objective.has_reference else None}
-            | {"adapter_rank": optimizer.config.rank or None}
+            | {
+                name: None if (value := getattr(optimizer.config, name)) == usual else value
+                for name, usual in _SINCE_FORMAT_1.items()
+            }
             # A site's weight depends on which other sites there are, and that may change.
             | {"client_weight": 1.0 if run.site else self._share}
             | fingerprint(optimizer.shards)
@@ -258,7 +276,11 @@ class RankRun:
 
     def _save_model(self, base: BaseModelFiles | None, scores: Scores) -> ModelCard:
         card = card_of(
-            self.config.flat(), self.optimizer.steps, self.data.training.description, scores.overall
+            self.config.flat(),
+            self.optimizer.steps,
+            self.data.training.description,
+            scores.overall,
+            self.optimizer.privacy.spent() if self.world.shard == 0 else None,
         )
         card.job, card.attendance = record_of(self.config)["job"], self.optimizer.membership.attendance
         with self._timed("saving"), self.world.together():
@@ -300,7 +322,7 @@ class RankRun:
             "spectral_gap": self.optimizer.topology.spectral_gap,
             "prompt": self.data.training.description,
         }
-        summary |= card.model_dump(include={"weights", "attendance"}) | record_of(self.config)
+        summary |= card.model_dump(include={"weights", "attendance", "privacy"}) | record_of(self.config)
         if world.site:
             summary |= {"site": world.site.roll.names[world.client], "links": world.site.roll.edges}
         with world.together():

@@ -11,7 +11,7 @@ from deca_ds.data.config import DataConfig
 from deca_ds.errors import ConfigError
 from deca_ds.sites.job import KEY, parse_job
 from deca_ds.training import zero_config
-from deca_ds.training.config import GROUPS, SITE_SETTINGS, RunConfig, TrainConfig
+from deca_ds.training.config import GROUPS, ROW, SITE_SETTINGS, RunConfig, TrainConfig
 from deca_ds.training.run_folder import RunFolder
 from deca_ds.training.stored_settings import read_settings, spelled_out
 
@@ -30,6 +30,7 @@ _KEPT = {
     "seed",
     "eval_every",
     "hold_out",
+    "privacy_unit",
     "preference_beta",
 }
 
@@ -96,7 +97,7 @@ def continuing(
     What another host's command gives may be that host's own, such as its 'client_weight'.
     """
     if earlier.get("preset") != config.optimizer.preset:
-        return config
+        earlier = {"epsilon": earlier.get("epsilon")}
     kept = {
         name: value
         for name, value in earlier.items()
@@ -104,6 +105,8 @@ def continuing(
         and name not in given_elsewhere
         and (name in _KEPT or _GROUP_OF.get(name, "run") != "run")
     }
+    if not kept:
+        return config
     run, data, optimizer = _parse(kept | config.given)
     return replace(config, run=run, data=data, optimizer=optimizer)
 
@@ -123,4 +126,13 @@ def _parse(values: dict[str, Any]) -> tuple[RunConfig, DataConfig, DecaConfig]:
 
     run = RunConfig.parse(of("run"))
     shared = run.model_dump(include={"topology", "seed"})
-    return run, DataConfig.parse(of("data")), DecaConfig.parse(of("optimizer") | shared)
+    data = DataConfig.parse(of("data"))
+    if (
+        (unit := run.privacy_unit)
+        and unit not in (ROW, *(data.ignore or ()))
+        and not (data.template or data.text_columns)
+    ):
+        data = data.model_copy(
+            update={"ignore": [*(data.ignore or ()), unit]}
+        )  # or it might pass for the text
+    return run, data, DecaConfig.parse(of("optimizer") | shared)

@@ -110,5 +110,5 @@ def card_in(name: str) -> ModelCard | None:
     # In format 1, only the run's folder describes its model.
     if Path(name).is_dir() and run.wrote(run.settings):
         prompt = read_json(run.summary)["prompt"] if run.wrote(run.summary) else {}
-        return card_of(read_json(run.settings), 0, prompt, {})
+        return card_of(read_json(run.settings), 0, prompt, {}, None)
     return None

@@ -36,7 +36,15 @@ def to_store(config: TrainConfig) -> dict[str, Any]:
 
 def spelled_out(settings: dict[str, Any]) -> dict[str, Any]:
     """A run's file of format 1 gets the settings that it had no names for."""
-    return {"hold_out": "rows", "ignore": ["*"]} | settings if settings.keys() >= SETTINGS_KEYS else settings
+    unnamed = {
+        "hold_out": "rows",
+        "ignore": ["*"],
+        "epsilon": "off",
+        "gradient_rank": 0,
+        "adapter_depth": 1.0,
+    }
+    unnamed |= {"adapter_rank": 0} if settings.get("signal") != "exact" else {}
+    return unnamed | settings if settings.keys() >= SETTINGS_KEYS else settings
 
 
 def read_settings(file: Path, resume: bool = False) -> dict[str, Any]:
@@ -68,8 +76,13 @@ def read_settings(file: Path, resume: bool = False) -> dict[str, Any]:
 
 
 def card_of(
-    settings: dict[str, Any], steps: int, prompt: dict[str, Any], scores: dict[str, float]
+    settings: dict[str, Any],
+    steps: int,
+    prompt: dict[str, Any],
+    scores: dict[str, float],
+    privacy: dict[str, Any] | None,
 ) -> ModelCard:
+    """Scores on held-out rows are outside the guarantee of `privacy`, so such a card has none."""
     base, private = Path(settings["model"]), {*INPUTS, KEY, "output", *DataConfig.model_fields}
     on_hub = not (base.is_absolute() or base.is_dir())
     return ModelCard(
@@ -79,7 +92,8 @@ def card_of(
         prompt=prompt,
         data={name: settings.get(name) for name in DataConfig.model_fields},
         settings={name: value for name, value in settings.items() if name not in private},
-        scores=scores,
+        scores={} if privacy else scores,
+        privacy=privacy,
     )
 
 

@@ -14,7 +14,7 @@ def keys(folder, name, dials_out=False):
     return ["keys", folder / name, "--name", name, *address]
 
 
-def make_job(folder, names=NAMES, *settings, dials_out=()):
+def make_job(folder, names=NAMES, *settings, dials_out=(), epsilon="off"):
     """No party has all of the labels."""
     labels = list(TOPICS)
     write_model(folder / "base")
@@ -24,6 +24,7 @@ def make_job(folder, names=NAMES, *settings, dials_out=()):
         )
     make = ["job", "make", folder / "job.json", "--sites", *(folder / name / "public.json" for name in names)]
     make += ["--model", folder / "base", "--data", write_topics(folder / "all.csv", 60, 9), "--deadline", 3]
+    make += ["--epsilon", epsilon] if epsilon else []
     outcomes = typed(*(keys(folder, name, name in dials_out) for name in names), [*make, *settings])
     assert not any(outcome.code for outcome in outcomes), outcomes
     return outcomes[-1].text

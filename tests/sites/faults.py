@@ -4,6 +4,7 @@ import copy
 import random
 import time
 from collections import defaultdict
+from functools import partial
 from threading import Event, Lock
 from typing import NamedTuple
 from unittest.mock import patch
@@ -16,6 +17,7 @@ from deca_ds.sites.config import read_keys
 from deca_ds.sites.job import read_site
 from deca_ds.sites.links import Links
 from tests import toys
+from tests.privacy.steps import begin
 from tests.sites.network import site_world
 from tests.threads import in_thread
 
@@ -96,8 +98,9 @@ class Story:
             at = block.position.visit, block.position.inner
             finished = (p.detach().view(-1) for p in model.parameters() if not p.requires_grad)
             parts = filter(None, (block, block.adapters))
+            held = ({**part.buffers, "taken": part.taken[None]} for part in parts)
             state = torch.cat(
-                [*(x for part in parts for x in (*part.buffers.values(), part.taken[None])), *finished]
+                [*(x for buffers in held for name, x in buffers.items() if name != "unsent"), *finished]
             )
             self.sums[optimizer.membership.view.epoch, at][site] = state.numpy().tobytes()
             self._repeats += [at] * ((life, at) in self._batches and block.g.any().item())
@@ -155,6 +158,8 @@ class Story:
             model.load_state_dict(saved[0])
             optimizer.load_state_dict(saved[1])
         self._record_sums(site, optimizer, model)
+        if optimizer.privacy.on:
+            begin(optimizer)
 
         def pause(save):
             nonlocal saved
@@ -177,7 +182,11 @@ class Story:
                 continue
             time.sleep(self._pause)
             self.taken[site].append(optimizer.steps)
-            toys.loss_of(model, site % 4, optimizer.steps).backward()
+            loss = partial(toys.loss_of, model, site % 4, optimizer.steps)
+            if optimizer.privacy.on:
+                optimizer.privacy.clip([0], loss, torch.Tensor.backward, mixed=False)
+            else:
+                loss().backward()
             optimizer.step()
             optimizer.zero_grad()
         return copy.deepcopy(model.state_dict())

@@ -98,7 +98,9 @@ def eavesdrop(files, saved=None, **settings):
     def train(site):
         model = torch.nn.Embedding.from_pretrained(torch.ones(WORDS, WIDTH), freeze=False)
         with closing(site_world(files[site])) as world:
-            optimizer = deca_ds.DECA(model, world=world, total_steps=STEPS, inner_steps=STEPS, **settings)
+            optimizer = deca_ds.DECA(
+                model, world=world, total_steps=STEPS, inner_steps=STEPS, epsilon="off", **settings
+            )
             if saved:
                 model.load_state_dict(saved[site][0])
                 optimizer.load_state_dict(saved[site][1])
