@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from deca_ds.errors import ConfigError
+from deca_ds.errors import CheckpointError, ConfigError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -35,7 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "inner_steps": 48,
         "layers_per_block": 2,
     },
-    "wan": {"gradient_rank": 4, "adapter_rank": 2, "adapter_depth": 0.7},
+    "wan": {"gradient_rank": 4, "adapter_rank": 2, "adapter_depth": 0.5},
 }
 #: Between sites, unless set.
 EPSILON = 8.0
@@ -62,6 +62,14 @@ def no_guarantee(cause: str, remedy: str) -> ConfigError:
         f"differential privacy cannot be guaranteed for {cause}. Either {remedy}, or among partners who trust each "
         'other go without it: epsilon="off" (--epsilon off)'
     )
+
+
+def require_kept_privacy(*, began: bool, now: bool) -> None:
+    if began != now:
+        remedy = "leave 'epsilon' unset" if began else 'resume it with epsilon="off", or start anew'
+        raise CheckpointError(
+            f"this run began {'with' if began else 'without'} differential privacy, and cannot change that; {remedy}"
+        )
 
 
 class Settings(BaseModel):

@@ -213,7 +213,10 @@ class DecaTrainer(Trainer):
         with self._agreed():
             super().save_model(own_folder(output_dir), _internal_call)
         if self._deca_private and self.args.should_save:
-            save_privacy(self._deca_private.spent(), Path(own_folder(output_dir) or self.args.output_dir))
+            save_privacy(
+                self._deca_private.spent(tight=not _internal_call),
+                Path(own_folder(output_dir) or self.args.output_dir),
+            )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Old checkpoints go only once every client has the new one: a resume needs a step that all have."""

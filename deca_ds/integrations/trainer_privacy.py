@@ -59,7 +59,7 @@ class PrivateSteps:
             self._collate = trainer._get_collator_with_removed_columns(self._collate, description="training")
         self._sampler: Sampler | None = None
         self._mixed = False
-        self.spent: Callable[[], dict[str, Any] | None] = lambda: None
+        self.spent: Callable[..., dict[str, Any] | None] = lambda **_: None
 
     def loader(self) -> DataLoader[Any]:
         """Holds no data. It makes an epoch of the steps that draw each row once in the mean."""

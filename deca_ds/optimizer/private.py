@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from deca_ds.adapters.adapter import adapters_in
 from deca_ds.adapters.factors import A, B
-from deca_ds.config import CLIP_NORM, DecaConfig, no_guarantee
-from deca_ds.errors import CheckpointError, ConfigError
+from deca_ds.config import CLIP_NORM, DecaConfig, no_guarantee, require_kept_privacy
+from deca_ds.errors import ConfigError
 from deca_ds.exchange.base import Exchange
 from deca_ds.model_status import status_of
 from deca_ds.optimizer import saving
@@ -48,7 +48,7 @@ class Privacy:
         self._jobs: list[str] = []
         #: Steps that are known to fit the budget.
         self._allowed = 0
-        self._checked = False
+        self._checked, self._keeps_account = False, not (world.site and world.shard)
         model = visits.shards.model
         first: dict[int, str] = {}
         self._names: dict[Hashable, str] = {}
@@ -64,9 +64,9 @@ class Privacy:
     @property
     def mechanism(self) -> Mechanism:
         config, terms = self._visits.config, self.terms
-        assert terms and config.total_steps and not isinstance(config.epsilon, str | None)
+        assert terms and config.total_steps
         steps = with_reserve(config.total_steps)
-        self._noise = self._noise or noise_for(config.epsilon, terms.delta, terms.rate, steps)
+        self._noise = self._noise or noise_for(self._budget, terms.delta, terms.rate, steps)
         return Mechanism(terms.rate, self._noise)
 
     def sampler(self, terms: Terms, units: NDArray[np.integer], lengths: NDArray[np.integer]) -> Sampler:
@@ -89,6 +89,8 @@ class Privacy:
         """One pass, whose loss is a sum over the `units` of its examples. Unless `mixed`, there is one at most."""
         state, shards, book = self._open(), self._visits.shards, Book(units, self._names)
         status, adapters = status_of(shards.model), adapters_in(shards.model)
+        if self._world.site:  # a large batch may take longer than the deadline
+            self._world.site.note_work()
         # Dropout by a known seed would let one example shift the masks of the others.
         torch.manual_seed(secrets.randbits(63))
         status.book = book if mixed else None
@@ -142,7 +144,10 @@ class Privacy:
         self._checked = True
         job = digest([site and site.job, saving.kept_settings(config), config.seed, config.total_steps])
         self._jobs = [*(other for other in self._jobs if other != job), job]
-        if site and not self.on:
+        if self.on:  # now, while no other site waits for this one
+            with self._world.together():
+                self._noise, self._allowed = self.mechanism.noise, self._room() if self._keeps_account else 0
+        elif site:
             if not chosen:
                 site.say("This run began without differential privacy, and resumes without it.")
             if self._ledger and not self._world.shard:
@@ -156,8 +161,8 @@ class Privacy:
         if not state.has_gradient:
             raise no_guarantee("a step without a clipped batch", "call step() once for each batch")
         with self._world.together() if self._world.site else ExitStack():
-            if not self._world.shard or not self._world.site:
-                self._allowed = (self._allowed or self._require_room()) - 1
+            if self._keeps_account:
+                self._allowed = (self._allowed or self._room() or self._refuse()) - 1
                 if self._ledger:
                     self._ledger.charge(self._jobs[-1], self.mechanism)
         return self._share(clients) / RESOLUTION
@@ -178,18 +183,19 @@ class Privacy:
             f"({rate:.2%}), with noise of {noise:g} times the clip"
         )
 
-    def spent(self) -> dict[str, Any] | None:
-        """Not collective. Between sites, only the first rank has the ledger."""
+    def spent(self, *, tight: bool = True) -> dict[str, Any] | None:
+        """Not collective. Between sites, only the first rank has the ledger. A checkpoint need not be `tight`."""
         if not (self.on and self.terms):
             return None
         delta, mechanism = self.terms.delta, self.mechanism
-        own = epsilon_of(self._steps_spent(), delta)
-        total = epsilon_of(self._ledger.steps(), delta) if self._ledger else own
+        own = min(epsilon_of(self._steps_spent(), delta, tight=tight), self._budget)
+        others = self._ledger and self._ledger.steps() != self._steps_spent()
+        total = epsilon_of(self._ledger.steps(), delta, tight=tight) if self._ledger and others else own
         return {
             "epsilon": _rounded_up(own),
             "delta": delta,
             "unit": self.terms.unit,
-            "budget": self._visits.config.epsilon,
+            "budget": self._budget,
             "total_epsilon": _rounded_up(total) if math.isfinite(total) else None,
             "sample_rate": mechanism.rate,
             "noise_multiplier": mechanism.noise,
@@ -200,14 +206,14 @@ class Privacy:
         return {"noise": self._noise, "jobs": self._jobs} if self.on else None
 
     def load_state_dict(self, saved: dict[str, Any] | None, config: DecaConfig, steps: int) -> None:
-        if steps and (saved is None) != (config.epsilon == "off"):
-            began = "with" if saved else "without"
-            remedy = "leave 'epsilon' unset" if saved else 'resume it with epsilon="off", or start anew'
-            raise CheckpointError(
-                f"this run began {began} differential privacy, and cannot change that; {remedy}"
-            )
+        if steps:
+            require_kept_privacy(began=saved is not None, now=config.epsilon != "off")
         if saved:
             self._noise, self._jobs, self._allowed, self._checked = saved["noise"], saved["jobs"], 0, False
+
+    @property
+    def _budget(self) -> float:
+        return float(self._visits.config.epsilon or 0)
 
     @property
     def _norm(self) -> float:
@@ -222,23 +228,28 @@ class Privacy:
             self._ledger.steps(self._jobs) if self._ledger else Counter({self.mechanism: self._visits.steps})
         )
 
-    def _require_room(self) -> int:
-        """For the rest of the run, whose steps it returns."""
-        config, left = (
-            self._visits.config,
-            max(1, (self._visits.config.total_steps or 0) - self._visits.steps),
+    @property
+    def _left(self) -> int:
+        return max(1, (self._visits.config.total_steps or 0) - self._visits.steps)
+
+    def _epsilon_after(self, steps: int) -> float:
+        assert self.terms
+        return epsilon_of(self._steps_spent() + Counter({self.mechanism: steps}), self.terms.delta)
+
+    def _room(self) -> int:
+        """Steps that fit the budget: with the reserve, or just to the run's end. Else 0."""
+        reserved = with_reserve(self._visits.config.total_steps or 0)
+        counts = max(self._left, reserved - self._steps_spent().total()), self._left
+        return next((count for count in counts if self._epsilon_after(count) <= self._budget), 0)
+
+    def _refuse(self) -> NoReturn:
+        how = "make a new job with `deca-ds job make --from`" if self._ledger else "resume"
+        raise ConfigError(
+            f"the privacy budget would be exceeded: this job has spent epsilon {self._epsilon_after(0):.2f} of "
+            f"{self._budget:g} in {self._steps_spent().total():,} steps, failed and repeated ones included, and needs "
+            f"{self._left:,} more. To go on, {how} with --epsilon "
+            f"{math.ceil(self._epsilon_after(self._left) * 10.5) / 10:g} or more"
         )
-        assert self.terms and not isinstance(config.epsilon, str | None)
-        spent = self._steps_spent()
-        if (needed := epsilon_of(spent + Counter({self.mechanism: left}), self.terms.delta)) > config.epsilon:
-            how = "make a new job with `deca-ds job make --from`" if self._ledger else "resume"
-            raise ConfigError(
-                "the privacy budget would be exceeded: this job has spent epsilon "
-                f"{epsilon_of(spent, self.terms.delta):.2f} of {config.epsilon:g} in {spent.total():,} steps, failed "
-                f"and repeated ones included, and needs {left:,} more. To go on, {how} with --epsilon "
-                f"{math.ceil(needed * 10.5) / 10:g} or more"
-            )
-        return left
 
 
 def _note_whole(book: Book, name: str, gradient: Tensor) -> None:

@@ -1,11 +1,13 @@
 """Epsilon for Poisson-sampled Gaussian steps, by Opacus's PRV accountant (Gopi et al., 2021)."""
 
+import logging
 import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple
 
 
 class Mechanism(NamedTuple):
@@ -17,9 +19,9 @@ class Mechanism(NamedTuple):
 type Steps = Mapping[Mechanism, int]
 
 
-def epsilon_of(steps: Steps, delta: float) -> float:
-    """An upper bound."""
-    return _epsilon(tuple(sorted((+Counter(steps)).items())), delta)
+def epsilon_of(steps: Steps, delta: float, *, tight: bool = True) -> float:
+    """An upper bound. Unless `tight`, it is Rényi's, which takes milliseconds and not a second."""
+    return _epsilon(tuple(sorted((+Counter(steps)).items())), delta, tight)
 
 
 def with_reserve(steps: int) -> int:
@@ -42,19 +44,27 @@ def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
     return _on_grid(least(loose - 16, loose, tight=True))
 
 
+@cache
+def _accountants() -> Any:
+    """Importing Opacus sets up the root logger, unless that has a handler."""
+    logging.root.addHandler(stand_in := logging.NullHandler())
+    try:
+        return import_module("opacus.accountants")
+    finally:
+        logging.root.removeHandler(stand_in)
+
+
 def _on_grid(index: int) -> float:
     return float(f"{1.01**index:.4g}")
 
 
 @lru_cache(256)
-def _epsilon(steps: tuple[tuple[Mechanism, int], ...], delta: float, tight: bool = True) -> float:
-    from opacus.accountants import PRVAccountant, RDPAccountant
-
+def _epsilon(steps: tuple[tuple[Mechanism, int], ...], delta: float, tight: bool) -> float:
     if not steps:
         return 0.0
     if not all(mechanism.noise for mechanism, _ in steps):
         return math.inf
-    loose, fine = RDPAccountant(), PRVAccountant()
+    loose, fine = _accountants().RDPAccountant(), _accountants().PRVAccountant()
     loose.history = fine.history = [(noise, rate, count) for (rate, noise), count in steps]
     with warnings.catch_warnings(action="ignore"):  # about the ends of their grids
         bound = float(loose.get_epsilon(delta, [*loose.DEFAULT_ALPHAS, 128, 256, 512, 1024]))

@@ -61,7 +61,7 @@ def train_steps(
 
     def save(*, stop: bool = False, best: bool = False) -> None:
         progress.loss_scaling = engine.loss_scaling
-        progress.privacy = optimizer.privacy.spent() if world.shard == 0 else None
+        progress.privacy = optimizer.privacy.spent(tight=False) if world.shard == 0 else None
         saver.save(
             asdict(progress), engine.fast.cache.state_dict() | engine.objective.state_dict(), best=best
         )

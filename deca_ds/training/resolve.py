@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from deca_ds.config import DecaConfig, read_json
+from deca_ds.config import DecaConfig, read_json, require_kept_privacy
 from deca_ds.data.config import DataConfig
 from deca_ds.errors import ConfigError
 from deca_ds.sites.job import KEY, parse_job
@@ -96,6 +96,8 @@ def continuing(
 
     What another host's command gives may be that host's own, such as its 'client_weight'.
     """
+    if earlier.get("epsilon") and config.optimizer.epsilon:
+        require_kept_privacy(began=earlier["epsilon"] != "off", now=bool(config.epsilon))
     if earlier.get("preset") != config.optimizer.preset:
         earlier = {"epsilon": earlier.get("epsilon")}
     kept = {

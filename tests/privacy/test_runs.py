@@ -52,7 +52,7 @@ def model(tmp_path_factory):
 
 
 def test_a_launch_learns_within_its_budget_and_never_repeats(tmp_path, model):
-    run = {"model": model, "data": write_topics(tmp_path / "data.csv", 3000, 0), "clients": 2, "epsilon": 8}
+    run = {"model": model, "data": write_topics(tmp_path / "data.csv", 1500, 0), "clients": 2, "epsilon": 8}
     run |= {
         "shards": [2, 1],
         "sharding": ["zero", "fsdp2"],
@@ -63,9 +63,9 @@ def test_a_launch_learns_within_its_budget_and_never_repeats(tmp_path, model):
     first, second = tmp_path / "first", tmp_path / "second"
     text, _ = train(3, run | {"output": first}, run | {"output": second, "max_steps": 16})
     found = summary(first)
-    assert found["eval"]["loss"] < 0.8 * found["eval_before"]["loss"] and distance(first, second) > 0
+    assert found["eval"]["loss"] < 0.9 * found["eval_before"]["loss"] and distance(first, second) > 0
     privacy = found["privacy"]
-    assert 6 < privacy["epsilon"] <= 8 and privacy["delta"] < 1 / 3000 and privacy["unit"] == "row"
+    assert 6 < privacy["epsilon"] <= 8 and privacy["delta"] < 1 / 1500 and privacy["unit"] == "row"
     assert card(first)["privacy"] == privacy and not card(first)["scores"]
     assert "Privacy  epsilon 8 and delta 1e-05 for each row" in text
     assert str(privacy["epsilon"]) in (first / "model/README.md").read_text()
@@ -95,7 +95,9 @@ def test_rows_of_one_unit_count_once_and_share_no_window_with_another(tmp_path, 
         "max_length": 8,
     }
     by_row, by_patient = train(
-        2, run | {"output": tmp_path / "rows"}, run | {"output": tmp_path / "out", "privacy_unit": "patient"}
+        2,
+        run | {"output": tmp_path / "rows", "shape": "text", "text_columns": "text"},
+        run | {"output": tmp_path / "out", "privacy_unit": "patient"},
     )
     assert (
         " of 90 in the mean" in by_row

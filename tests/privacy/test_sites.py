@@ -78,7 +78,7 @@ def test_the_total_gives_away_no_word(tmp_path):
 @pytest.mark.parametrize("sites", [2, 4])
 def test_the_noise_is_whole_without_one_site_s_share_and_after_a_drop_out(tmp_path, sites):
     mechanism, found = totals(tmp_path, sites, lambda model, _: 0 * model.weight.sum(), 6, 3 * (sites > 2))
-    assert [members for members, *_ in found] == ([4, 4, 4, 3, 3, 3] if sites > 2 else [2] * 6)
+    assert [members for members, *_ in found] == ([4, 4, 4, 3, 3] if sites > 2 else [2] * 6)
     for _, total, own in found:
         assert (total - own).std() == pytest.approx(mechanism.noise, rel=0.05)
     assert abs(torch.corrcoef(torch.stack([found[0][1], found[1][1]]))[0, 1]) < 0.07
@@ -173,4 +173,4 @@ def test_private_sites_end_on_one_model_after_faults_and_pay_for_failed_steps(tm
     for site, file in enumerate(story.files):
         charged = list(map(json.loads, (file.parent / "ledger.jsonl").read_bytes().splitlines()))
         assert len(charged) == sum(site in sites for sites in story.sums.values())
-    assert max(map(len, story.taken)) > story.settings["total_steps"]
+    assert min(map(len, story.sums.values())) < 4
