@@ -1,7 +1,6 @@
 """Hosts on one machine: Linux namespaces joined to each other, and to nothing else. Needs root.
 
 Each has its own name, interfaces, processes and mounts, and everything in it ends when it does.
-A link with delay needs Debian's vde-switch and vde-wirefilter, which work where the kernel has no netem.
 """
 
 import os
@@ -62,8 +61,7 @@ class Host:
 
 
 @contextmanager
-def two_hosts(delay_ms: int = 0) -> Iterator[list[Host]]:
-    """`delay_ms` is added in each direction."""
+def two_hosts() -> Iterator[list[Host]]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         hosts = []
@@ -71,16 +69,7 @@ def two_hosts(delay_ms: int = 0) -> Iterator[list[Host]]:
             hosts.append(Host(name, folder))
             stack.callback(hosts[-1].close)
         first, second = hosts
-        if delay_ms:
-            first.run(
-                f"ip tuntap add {INTERFACE} mode tap; ip tuntap add far mode tap\n"
-                f"exec >{folder}/wire.log 2>&1\n"
-                f"vde_switch --daemon --hub --tap {INTERFACE} --sock {folder}/wire\n"
-                f"setsid -f sh -c 'sleep infinity | wirefilter -v {folder}/wire:tap://far -d {delay_ms}'\n"
-                "ip link set far up; until ip link show far | grep -q LOWER_UP; do sleep 0.1; done"
-            )
-        else:
-            first.run(f"ip link add {INTERFACE} type veth peer name far")
+        first.run(f"ip link add {INTERFACE} type veth peer name far")
         move = ["ip", "link", "set", "far", "netns", str(second.pid)]
         subprocess.run(["nsenter", f"--target={first.pid}", "--net", *move], check=True)
         second.run(f"ip link set far name {INTERFACE}")

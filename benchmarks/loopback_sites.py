@@ -24,7 +24,7 @@ class Wires:
 
     def to(self, address: str, ends: set[int]) -> str:
         host, port = address.split(":")
-        listener = socket.create_server((host, 0))
+        listener = socket.create_server(("127.0.0.1", 0))
 
         def accept() -> None:
             while True:
@@ -38,7 +38,7 @@ class Wires:
                     Thread(target=self._carry, args=(*pair, ends), daemon=True).start()
 
         Thread(target=accept, daemon=True).start()
-        return f"{host}:{listener.getsockname()[1]}"
+        return f"127.0.0.1:{listener.getsockname()[1]}"
 
     def _carry(self, source: socket.socket, target: socket.socket, ends: set[int]) -> None:
         def deliver(data: bytes, due: float) -> None:

@@ -29,7 +29,7 @@ def run_table(study: Study, name: str, rows: Sequence[Row], seeds: int) -> str:
             missing.append(row)
     text = f"## {name}\n\n{report.table(results, missing)}"
     if results:
-        report.plot(results, study.folder / f"{name}.svg")
+        (report.plot_bytes if name == "bytes" else report.plot)(results, study.folder / f"{name}.svg")
         text += f"\n![{name}]({name}.svg)\n"
     return text
 

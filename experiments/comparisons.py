@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import product, starmap
 from typing import Any, NamedTuple
 
-from deca_ds.algorithm.schedule import INNER_STEPS
+from deca_ds.config import DecaConfig
+from deca_ds.privacy.terms import Terms
 from experiments.methods import METHODS, MOMENTUM, VISIT
 from experiments.study import NotRun, Scores, Study, best
 from experiments.tasks import TASKS
 from experiments.trial import Trial
+
+#: Those to train on.
+AG_NEWS_ROWS = 5600
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,24 @@ def tables(base: Trial) -> dict[str, list[Row]]:
     def with_clients(rows: list[Row]) -> list[Row]:
         return [replace(row, clients=row.trial.method == "tracking") for row in rows]
 
-    def wan(task: str, method: str) -> Row:
-        """With the package's own R and batch size, on which the bytes and the drift depend."""
-        flags = {"inner_steps": INNER_STEPS, "batch_size": 8}
-        trial = replace(base, task=task, method=method, clients=4, steps=2 * base.steps, flags=flags)
-        title = f"{TASKS[task].title}, {METHODS[method].title}"
-        return Row(title, trial, None, most_seeds=1 if method == "paper" else None)
+    def wan(task: str, method: str, label: str = "", **changes: Any) -> Row:
+        """Federated LoRA's rate is searched, and DECA has its defaults."""
+        flags = {"batch_size": 4 if TASKS[task].test else 2} | changes.pop("flags", {})
+        trial = replace(
+            base, **{"task": task, "method": method, "clients": 4, "dirichlet": 0.1, "flags": flags} | changes
+        )
+        title = f"{TASKS[task].title}, {METHODS[method].title}{label}"
+        return Row(title, trial, trial if method == "fed-lora" else None)
+
+    def private(method: str, epsilon: float | None = None) -> Row:
+        """As many examples as `steps` private batches have. Without privacy, they come in batches of the usual size."""
+        rate = Terms.fit(DecaConfig(), AG_NEWS_ROWS).rate
+        flags = {"epsilon": epsilon, "batch_size": 16} if epsilon else {"batch_size": 8}
+        steps = base.steps if epsilon else round(base.steps * rate * AG_NEWS_ROWS / 32)
+        trial = replace(base, method=method, clients=4, dirichlet=0.1, steps=steps, flags=flags)
+        return Row(
+            f"{METHODS[method].title}, " + (f"epsilon {epsilon}" if epsilon else "no privacy"), trial, None
+        )
 
     row, tfns, alpaca = of(base), replace(base, task="tfns"), replace(base, task="alpaca")
     skewed = of(replace(base, dirichlet=0.05))
@@ -115,5 +131,13 @@ def tables(base: Trial) -> dict[str, list[Row]]:
             row("tracking", "`--weighting equal`", flags={"weighting": "equal"}),
             row("tracking", "int4 gossip", flags={"compression": "int4"}),
         ],
-        "wan": [*starmap(wan, product(("ag_news", "tfns"), ("tracking", "wan"))), wan("tfns", "paper")],
+        "wan": [*starmap(wan, product(TASKS, ("default", "wan")))],
+        "bytes": [wan("ag_news", method) for method in ("default", "wan", "fed-lora", "thrifty", "paper")],
+        "wan_8": [wan("ag_news", method, ", 8 clients", clients=8) for method in ("default", "wan")],
+        "privacy": [
+            private("default"),
+            *(private("default", epsilon) for epsilon in (8, 3, 1)),
+            private("own-data"),
+        ],
+        "private_wan": [private("wan", 8)],
     }

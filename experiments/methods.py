@@ -18,6 +18,13 @@ _ADAMW = {"blocks": [["*"]], "inner_steps": NEVER, "signal": "none"}
 _SILENT = {"gossip_every": NEVER, "signal": "none"}
 _PAPER = {"preset": "paper", "inner_steps": VISIT}
 _BMA = {"signal": "paper"}
+_THRIFTY = {
+    "signal": "none",
+    "gossip_every": 10,
+    "stagger": True,
+    "compression": "int2",
+    "closing_compression": "int4",
+}
 #: Adam's usual moments, in place of those that `train` chooses.
 MOMENTUM = {"betas": [0.9, 0.999]}
 
@@ -31,6 +38,8 @@ class Method:
     start: int = 0
     #: One client has all the data, and the batches of all.
     central: bool = False
+    #: One client trains, on the largest of the shares.
+    one_site: bool = False
     adapt: Callable[[nn.Module], None] | None = None
     #: In place of the one that `signal` names.
     rule: type[Rule] | None = None
@@ -50,6 +59,9 @@ METHODS = {
     "tracking": Method("gradient tracking", {"signal": "tracking"}, keeps_clients=True),
     "paper": Method("DECA `paper`", _PAPER, keeps_clients=True),
     "wan": Method("DECA `wan`", {"preset": "wan"}),
+    "thrifty": Method("2-bit gossip", _THRIFTY),
+    "fed-lora": Method("federated LoRA", _ADAMW | _SILENT, 4, adapt=add_lora, average_every=10),
+    "own-data": Method("one site alone", one_site=True),
     "no-bma": Method("no signal", {"signal": "none"}),
     "paper-no-bma": Method("`paper` without BMA", _PAPER | {"signal": "none"}),
     "published": Method("BMA as published", _BMA),

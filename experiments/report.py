@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from deca_ds.report.drawing import chart
 from experiments.comparisons import Result, Row
+from experiments.methods import METHODS
 from experiments.tasks import TASKS
 
 
@@ -35,6 +36,23 @@ def plot(results: Sequence[Result], path: Path) -> None:
             axes.plot(mean(values), place, "k|", markersize=14)
         axes.set_yticks(range(len(results)), [result.row.title.replace("`", "") for result in results])
         axes.set(xlabel=f"test {metric}", ylim=(len(results) - 0.5, -0.5))
+
+    path.write_text(chart(path.stem, "", draw).svg)
+
+
+def plot_bytes(results: Sequence[Result], path: Path) -> None:
+    """The mean score of each method against what it sends."""
+    metric = TASKS[results[0].row.trial.task].metric
+
+    def draw(axes: Axes) -> None:
+        for result in results:
+            values, sent = [test[metric] for test in result.tests], result.costs[0]["sent_bytes"] / 1e6
+            axes.plot([sent] * len(values), values, "o", color="C0", alpha=0.3)
+            axes.plot(sent, mean(values), "k_", markersize=14)
+            name = METHODS[result.row.trial.method].title.replace("`", "")
+            axes.annotate(name, (sent, mean(values)), (9, 0), textcoords="offset points", va="center")
+        axes.set(xscale="log", xlabel="MB sent by all clients", ylabel=f"test {metric}")
+        axes.margins(x=0.25)
 
     path.write_text(chart(path.stem, "", draw).svg)
 

@@ -68,7 +68,7 @@ class Trial:
             flags |= {"clients": 1, "dirichlet": None, "weighting": "equal"}
             flags |= {"batch_size": self.clients * flags["batch_size"]}
         assert scale.width
-        usual = scale.fill(resolve(flags).optimizer, flags["clients"])
+        usual = scale.fill(resolve(flags).optimizer, 1 if method.one_site else flags["clients"])
         rates = {"lr": usual.lr, "adapter_lr": usual.adapter_lr}
         rates = rates if usual.rank else {"lr": float(f"{0.0025 / math.sqrt(scale.width):.1e}")}
         flags = {name: (rate or 0) * 2**self.doublings for name, rate in rates.items()} | flags
@@ -97,6 +97,7 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
     method, run, model = METHODS[trial.method], config.run, build(trial, workload)
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     parts = split(workload.training, run.clients, run.dirichlet, run.seed)
+    parts = [max(parts, key=len)] if method.one_site else parts
     # Threads that interleave their small operations spend more time on the interpreter's lock than on them.
     turn = Lock()
 
@@ -138,7 +139,7 @@ def train(trial: Trial, workload: Workload, config: TrainConfig) -> Outcome:
         journal.count_last_bytes()
         return Outcome(weights(), [own], totals, time.process_time() - began)
 
-    outcomes = simulate(model, run.clients, client)
+    outcomes = simulate(model, len(parts), client)
     return outcomes[0]._replace(own=[outcome.own[0] for outcome in outcomes])
 
 

@@ -12,6 +12,14 @@ from tests import reference
 VOCABULARY, SEEN, WIDTH = 23, 19, 7
 ALL = slice(None)
 SETTINGS = {"lr": 1e-2, "eps": 1e-6, "inner_steps": 3, "layers_per_block": 2, "epsilon": "off"}
+#: Gossip with every saving of traffic that it has.
+THRIFTY = {
+    "compression": "int2",
+    "closing_compression": "int4",
+    "gossip_every": 2,
+    "stagger": True,
+    "signal": "none",
+}
 
 
 class Layer(nn.Module):

@@ -1,9 +1,17 @@
 """`deca-ds plan`: what a run will need, and whether it fits, without loading weights."""
 
-__lazy_modules__ = ["deca_ds.planning.advice", "deca_ds.planning.display", "deca_ds.planning.plan"]
+__lazy_modules__ = [
+    "deca_ds.planning.advice",
+    "deca_ds.planning.display",
+    "deca_ds.planning.pace",
+    "deca_ds.sites.probe",
+    "deca_ds.planning.plan",
+]
 
 import json
+import math
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -13,23 +21,44 @@ from deca_ds.config import read_json
 from deca_ds.errors import ConfigError
 from deca_ds.planning.advice import find_remedies
 from deca_ds.planning.display import as_json, as_text
+from deca_ds.planning.pace import describe, operations_a_second
 from deca_ds.planning.plan import Plan, Planner
+from deca_ds.sites.probe import Speed
 from deca_ds.training.resolve import resolve
 
 DOES_NOT_FIT = 2
 _LEAST_MEMORY = 10**8
 
 
-def add_gpu_memory(parser: ArgumentParser) -> None:
+def add_hardware(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory",
         metavar="SIZE",
         help="Plan for one GPU of this size for each rank, such as 24GB or 80GiB. Unset: this machine's devices.",
     )
+    parser.add_argument(
+        "--tflops",
+        type=positive,
+        metavar="X",
+        help="What a rank computes in a step's mean second. Unset: measured here, or 150 beside --gpu-memory.",
+    )
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_gpu_memory(parser)
+    add_hardware(parser)
+    parser.add_argument(
+        "--link",
+        type=positive,
+        nargs=2,
+        metavar=("MBIT/S", "MS"),
+        help="The slowest link's rate and round trip, as `doctor --site` measures them. Adds the time and the preset.",
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of text.")
     train.add_arguments(parser)
     parser.usage = (
@@ -60,7 +89,14 @@ def run(args: Namespace) -> int:
 
     plan = planner.plan(config)
     remedies = [] if plan.fits else find_remedies(plan, replan)
-    print(json.dumps(as_json(plan, remedies), indent=2) if args.json else as_text(plan, remedies))
+    link, pace = args.link and Speed(args.link[1] / 1e3, args.link[0] * 1e6 / 8), {}
+    if link or args.tflops:
+        pace = dict(
+            describe(plan, operations_a_second(plan, args.tflops), link, partial(planner.under, config))
+        )
+    print(
+        json.dumps(as_json(plan, remedies) | pace, indent=2) if args.json else as_text(plan, remedies, pace)
+    )
     return 0 if plan.fits else DOES_NOT_FIT
 
 

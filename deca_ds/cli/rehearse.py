@@ -6,20 +6,14 @@ from argparse import ArgumentParser, Namespace
 
 from deca_ds.cli import train
 from deca_ds.cli.doctor import show
-from deca_ds.cli.plan import add_gpu_memory, gpu_memory
+from deca_ds.cli.plan import add_hardware, gpu_memory
 from deca_ds.errors import ConfigError
 from deca_ds.planning.rehearsal import rehearse
 from deca_ds.training.resolve import resolve
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_gpu_memory(parser)
-    parser.add_argument(
-        "--tflops",
-        type=float,
-        metavar="X",
-        help="What a rank computes in a step's mean second. Unset: measured here, or 150 beside --gpu-memory.",
-    )
+    add_hardware(parser)
     parser.add_argument(
         "--wait", type=float, default=60, metavar="SECONDS", help="For neighbours to rehearse or train too."
     )
@@ -34,6 +28,4 @@ def run(args: Namespace) -> int:
         raise ConfigError(
             "a rehearsal needs a job file as --config. Without one, use `deca-ds plan` and `doctor --site`"
         )
-    if args.tflops is not None and not args.tflops > 0:
-        raise ConfigError("--tflops must be above 0")
     return show(rehearse(config, gpu_memory(args), args.tflops, args.wait), "Ready to train.")

@@ -170,7 +170,7 @@ class Elastic(Membership):
 
     @property
     def _masked(self) -> bool:
-        return self._visits.rule.lockstep and self._world.clients >= FEWEST_MASKED
+        return is_masked(self._visits.rule, self._world.clients)
 
     @property
     def _complete(self) -> bool:
@@ -279,6 +279,10 @@ class Elastic(Membership):
         if site.me.client in view.members:  # a site may return just for the finished model
             self._network.regroup(view.epoch, among(view.members, view.edges))
             self._network.masks = Masks(site.me.client, site.pair_keys(view)) if self._masked else None
+
+
+def is_masked(rule: Rule, sites: int) -> bool:
+    return rule.lockstep and sites >= FEWEST_MASKED
 
 
 def require_closing_average(config: DecaConfig) -> None:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from deca_ds.adapters.factors import Factors, adaptable, factor_block
 from deca_ds.algorithm.blocks import enclosing, find_layers
+from deca_ds.config import DecaConfig
 from deca_ds.data.batches import MicroBatch
 from deca_ds.planning.activations import Activations, trace
 from deca_ds.sharding.replicated import Replicated
@@ -19,7 +20,7 @@ from deca_ds.training.pretrained import prepare_model
 
 
 class Anatomy:
-    def __init__(self, config: Any, run: RunConfig, rank: int, on_gpu: bool) -> None:
+    def __init__(self, config: Any, run: RunConfig, optimizer: DecaConfig, on_gpu: bool) -> None:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=run.dtype, trust_remote_code=False)
         # Checkpointing is left to arithmetic, so that one trace serves with and without it.
@@ -46,7 +47,7 @@ class Anatomy:
             self.depth[name] = self.layers.index(layer) if layer else below
             below = self.depth[name] + bool(layer)
         #: The weights that have adapters, and the factors of those.
-        self.adapted = adaptable(model, self.trainable, rank)
+        self.adapted = adaptable(model, self.trainable, rank := optimizer.rank, optimizer.adapter_depth)
         self.factors = factor_block(self.adapted, rank)
         if self.adapted:
             Factors(Replicated(model, 0, 1), self.adapted, rank, 0)

@@ -1,6 +1,6 @@
 """A plan as text for people, and as JSON."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -40,14 +40,16 @@ def as_json(plan: Plan, remedies: Sequence[Remedy]) -> dict[str, Any]:
     }
 
 
-def as_text(plan: Plan, remedies: Sequence[Remedy]) -> str:
+def as_text(plan: Plan, remedies: Sequence[Remedy], pace: Mapping[str, str]) -> str:
     sections = [
         ("Model", _model(plan)),
         ("Blocks", _blocks(plan)),
         ("Length", _length(plan)),
         ("Data", _data(plan)),
+        ("Privacy", _privacy(plan)),
         ("Graph", _graph(plan)),
         ("Traffic", _traffic(plan)),
+        *((subject.title(), iter([text])) for subject, text in pace.items()),
         *(("Memory", _memory(plan, group)) for group in plan.groups),
         ("Fits", _verdict(plan, remedies)),
     ]
@@ -87,8 +89,7 @@ def _data(plan: Plan) -> Iterator[str]:
     skew = "" if data.skew is None else f"; label skew {data.skew:.2f} (0 is even)"
     yield f"{sum(sizes):,} examples of at most {longest:,} tokens{skew}"
     for client, part in enumerate(data.training[:_MOST_CLIENTS]):
-        run = next(footprint.run for clients, footprint in plan.groups if client in clients)
-        drawn = plan.steps * run.batch_size * run.gradient_accumulation_steps * plan.ranks[client].count
+        drawn = plan.steps * plan.batch(client)
         commonest = sorted((part.label_counts or {}).items(), key=lambda item: -item[1])[:_MOST_LABELS]
         # Quoted, so that control characters in a label do not act on the terminal.
         labels = ", ".join(f"{label!r} {count / len(part):.0%}" for label, count in commonest if count)
@@ -96,6 +97,14 @@ def _data(plan: Plan) -> Iterator[str]:
     if len(sizes) > _MOST_CLIENTS:
         rest = sizes[_MOST_CLIENTS:]
         yield f"{len(rest)} more, with {min(rest):,} to {max(rest):,} examples"
+
+
+def _privacy(plan: Plan) -> Iterator[str]:
+    if terms := plan.terms:
+        yield (
+            f"epsilon {plan.optimizer.epsilon:g} and delta {terms.delta:g} for each {terms.unit}; a step draws "
+            f"{terms.batch:,.0f} of {terms.units:,} in the mean"
+        )
 
 
 def _graph(plan: Plan) -> Iterator[str]:

@@ -5,11 +5,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from deca_ds.algorithm.blocks import Block
 from deca_ds.algorithm.schedule import Schedule
 from deca_ds.algorithm.topology import Topology
 from deca_ds.config import DecaConfig
 from deca_ds.exchange.mixer import chunk_size
+from deca_ds.fast import int8
 from deca_ds.fast.cache import DEFAULT_SHARE
 from deca_ds.fast.head import MOST_LOGITS
 from deca_ds.planning.activations import Activations
@@ -114,11 +117,21 @@ class Footprint:
         factors, on_device = self.anatomy.factors, not (self._on_gpu and self.ranks.offloads_state)
         return factors.size * self.anatomy.itemsize + self._state(factors) * on_device
 
+    @cached_property
+    def _rounded_copy(self) -> int:
+        """A CPU keeps the layers in 8 bits too."""
+        anatomy, asked = self.anatomy, self.run.frozen_int8
+        kept = not self._on_gpu and anatomy.itemsize == 4 and self.ranks.sharding == "whole"
+        pays = anatomy.adapted and int8.pays(torch.device("cpu"), torch.float32, anatomy.model.config)
+        on = kept and (pays if asked is None else asked)
+        return anatomy.size([name for name, layer in anatomy.layer_of.items() if layer]) if on else 0
+
     def _resident(self, own: Counter[str]) -> Counter[str]:
         """Add what lasts for the whole run to what each client of the process holds now."""
         own = own + Counter({ADAPTERS: self._adapters})
         parts = Counter({name: size * self._threads for name, size in own.items()})
         parts[WEIGHTS] += self._own_weights * (not self._on_gpu or not self.ranks.offloads_weights)
+        parts[WEIGHTS] += self._rounded_copy * self._threads
         return parts
 
     def _in_step(self, index: int) -> Iterator[Moment]:
@@ -173,6 +186,21 @@ class Footprint:
                 ADAPTERS: 2 * anatomy.factors.size * itemsize,  # their gradients, and those in one piece
             },
         }
+        if self.optimizer.epsilon != "off":
+            # The block's layers keep their inputs and get gradients as large, and the head its probabilities.
+            booked = (
+                2 * len(active) * traced.working
+                + (of_head > 0) * traced.predictions * anatomy.vocabulary * 12
+            )
+            thin = anatomy.factors.size * itemsize * self.run.batch_size
+            moments["as backward starts"][ACTIVATIONS] += booked * (of_head > 0)
+            moments["as the units are clipped"] = {
+                GRADIENT: 4 * anatomy.size(names)
+                + 4 * of_head // itemsize
+                + self.ranks.reducing(block, 4, self._on_gpu),
+                ADAPTERS: thin + 8 * anatomy.factors.size,
+                ACTIVATIONS: booked,
+            }
         for when, parts in moments.items():
             yield Moment(f"{when}, in block {block.name}", self._resident(lasting + Counter(parts)))
 
@@ -232,6 +260,8 @@ class Footprint:
             self.optimizer.compression,
         )
         packed = 0
+        if self.optimizer.gradient_rank:
+            return 0  # a few numbers for each row
         if self.optimizer.stagger:
             # A step's elements are copied out with their start and residual, and get a pull of their own.
             share //= self.optimizer.gossip_every

@@ -17,8 +17,9 @@ from deca_ds.planning.anatomy import Anatomy
 from deca_ds.planning.machine import Machine
 from deca_ds.planning.memory import Footprint
 from deca_ds.planning.ranks import Ranks
-from deca_ds.planning.traffic import Traffic, count_traffic
+from deca_ds.planning.traffic import Traffic, count_traffic, has_header
 from deca_ds.planning.workload import LongestData, RealData
+from deca_ds.privacy.terms import Terms
 from deca_ds.rules import Rule, named_rule
 from deca_ds.sharding.capacity import capacity_beside
 from deca_ds.sharding.state import Buffers
@@ -50,6 +51,7 @@ class Plan:
     #: For a site, the names of all that it knows of, and its own place. The others are taken to be like it.
     sites: list[str]
     own: int
+    terms: Terms | None
 
     @cached_property
     def ranks(self) -> list[Ranks]:
@@ -73,6 +75,18 @@ class Plan:
             evaluations,
             bool(self.sites),
         )
+
+    @property
+    def agrees_on_a_scale(self) -> bool:
+        """Whether a small sum comes before each step's."""
+        return has_header(self.rule, self.topology, bool(self.sites))
+
+    def batch(self, client: int) -> float:
+        """Its examples in a mean step."""
+        if self.terms and isinstance(self.data, RealData):
+            return self.terms.rate * len(self.data.training[client])
+        run = next(footprint.run for clients, footprint in self.groups if client in clients)
+        return run.batch_size * run.gradient_accumulation_steps * self.ranks[client].count
 
     @property
     def sent_bytes(self) -> int:
@@ -110,7 +124,7 @@ class Planner:
         self._hidden_size: int = text.hidden_size
         self._data = data or LongestData.of(config, getattr(text, "max_position_embeddings", None))
         self._machine = Machine.with_gpus_of(gpu_memory) if gpu_memory else Machine.here()
-        self._anatomies: dict[str | None, Anatomy] = {}
+        self._anatomies: dict[object, Anatomy] = {}
 
     def plan(self, given: TrainConfig) -> Plan:
         machine, clients = self._machine, given.run.clients
@@ -127,7 +141,7 @@ class Planner:
         }
         config = configs[counts[0]]
         settings = defaults.optimizer_settings(config)
-        optimizer, anatomy = DecaConfig.parse(settings), self._anatomy(config.run, config.optimizer.rank)
+        optimizer, anatomy = DecaConfig.parse(settings), self._anatomy(config.run, config.optimizer)
 
         def ranks_of(count: int, sharding: str) -> Ranks:
             if sharding == "fsdp2":
@@ -142,6 +156,9 @@ class Planner:
         blocks = plan_blocks(anatomy.model, anatomy.trainable, optimizer, capacity)
         batches = [n * configs[n].run.batch_size * configs[n].run.gradient_accumulation_steps for n in counts]
         sizes = self._examples(config)
+        if config.epsilon and sites:  # its terms follow from all sites' rows
+            sizes, batches = sizes * len(sites), batches * len(sites)
+        terms = Terms.fit(optimizer, sum(sizes), config.unit or "") if config.epsilon and sum(sizes) else None
         steps = defaults.run_length(config, len(blocks), sizes, batches)
         every = defaults.eval_every(config, steps, sizes, batches) if sum(sizes) else 0
         config = replace(config, run=config.run.model_copy(update={"eval_every": every}))
@@ -151,7 +168,7 @@ class Planner:
         groups = []
         for ranks, alike in kinds:
             run = configs[ranks.count].run
-            load = self._data.load(run, alike, ranks.count, schedule)
+            load = self._data.load(run, alike, ranks.count, schedule, bool(config.epsilon))
             groups.append(
                 Group(
                     alike,
@@ -173,12 +190,22 @@ class Planner:
             groups,
             sites,
             own,
+            terms,
         )
 
-    def _anatomy(self, run: RunConfig, rank: int) -> Anatomy:
-        if run.dtype not in self._anatomies:
-            self._anatomies[run.dtype] = Anatomy(self._model_config, run, rank, self._machine.kind == "cuda")
-        return self._anatomies[run.dtype]
+    def under(self, config: TrainConfig, preset: str) -> Plan | None:
+        """With another preset, if the settings allow it."""
+        given = {name: value for name, value in config.given.items() if name in DecaConfig.model_fields}
+        try:
+            optimizer = DecaConfig.parse(given | {"preset": preset, "topology": config.run.topology})
+            return self.plan(replace(config, optimizer=optimizer))
+        except ConfigError:
+            return None
+
+    def _anatomy(self, run: RunConfig, optimizer: DecaConfig) -> Anatomy:
+        if (key := (run.dtype, optimizer.rank, optimizer.adapter_depth)) not in self._anatomies:
+            self._anatomies[key] = Anatomy(self._model_config, run, optimizer, self._machine.kind == "cuda")
+        return self._anatomies[key]
 
     def _capacity(self, anatomy: Anatomy, ranks: Ranks, buffers: Buffers) -> int:
         apart = ranks.offloads_state and self._machine.kind == "cuda"
@@ -188,7 +215,7 @@ class Planner:
 
     def _examples(self, config: TrainConfig) -> list[int]:
         if isinstance(self._data, RealData):
-            return list(map(len, self._data.training))
+            return self._data.units if config.epsilon else list(map(len, self._data.training))
         if config.run.passes or config.run.dirichlet:
             raise ConfigError("'passes' and 'dirichlet' speak of data; give --data, or drop them")
         return [0]

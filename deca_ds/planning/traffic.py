@@ -14,16 +14,17 @@ from deca_ds.algorithm.schedule import Position, Schedule
 from deca_ds.algorithm.topology import Topology
 from deca_ds.config import Compression
 from deca_ds.exchange.codec import CODECS
+from deca_ds.exchange.low_rank import items_of, word_count
 from deca_ds.exchange.masks import HEADER
 from deca_ds.exchange.mixer import chunk_size
 from deca_ds.exchange.network import COMPARED, hops_of
 from deca_ds.exchange.step import gossiped, turn_at
 from deca_ds.exchange.summing import length
+from deca_ds.optimizer.elastic import is_masked
 from deca_ds.optimizer.lockstep import tally_size
 from deca_ds.rules import Rule
 from deca_ds.sharding.base import Layout
-from deca_ds.sharding.common_ranges import CommonRange, arrange
-from deca_ds.sites.pair_keys import FEWEST_MASKED
+from deca_ds.sharding.common_ranges import CommonRange, Segment, arrange
 from deca_ds.transport.messages import HEADER_BYTES
 
 
@@ -46,6 +47,12 @@ class Traffic:
 def payload(count: int, compression: Compression, itemsize: int = 4) -> int:
     codec = CODECS[compression]
     return codec.message_size(count) if codec else itemsize * count
+
+
+def has_header(rule: Rule, topology: Topology, sites: bool) -> bool:
+    """Whether masks need a small sum first, for want of a scale that all know."""
+    coded = rule.config.gradient_rank or rule.config.epsilon not in ("off", None)
+    return is_masked(rule, topology.clients) and sites and not coded
 
 
 def count_traffic(
@@ -72,15 +79,15 @@ def count_traffic(
     factors = factor_block(adapted, config.rank).pieces if adapted else ()
 
     @cache
-    def ranges(shape: tuple[Piece, ...], layout: Layout) -> list[list[CommonRange]]:
-        return [arrange(shape, layouts, layout, rank)[1] for rank in range(layout.ranks)]
+    def arranged(shape: tuple[Piece, ...], layout: Layout) -> list[tuple[list[Segment], list[CommonRange]]]:
+        return [arrange(shape, layouts, layout, rank) for rank in range(layout.ranks)]
 
     @cache
     def once(
         shape: tuple[Piece, ...], compression: Compression, comb: slice = slice(None), size: int = 4
     ) -> int:
         """These elements of each common range, from one client to another."""
-        held = (common.place for rank in ranges(shape, layouts[0]) for common in rank)
+        held = (common.place for _, ranges in arranged(shape, layouts[0]) for common in ranges)
         counts = (divmod(len(range(place.stop - place.start)[comb]), chunk) for place in held)
         return sum(
             whole * _message(chunk, compression, size) + _message(rest, compression, size)
@@ -88,20 +95,34 @@ def count_traffic(
         )
 
     @cache
-    def summed(shape: tuple[Piece, ...], compares: bool) -> np.ndarray:
-        """By client, for a sum of gradients with its tally, or for a comparison of the weights."""
-        sent = np.zeros(topology.clients, object)
+    def summed(shape: tuple[Piece, ...], side: int | None) -> np.ndarray:
+        """By client, for a sum of gradients with its tally at an even or odd step, or else a comparison of weights."""
+        sent, rank = np.zeros(topology.clients, object), config.gradient_rank
         tally = tally_size(len(shape) + 2 * len(adapted)) + sites  # who add a wish for a new view
+        private = config.epsilon not in ("off", None)
+
+        def count(segments: list[Segment], common: CommonRange) -> int:
+            if not rank:
+                return common.place.stop - common.place.start
+            items = items_of(segments, common, rank)
+            return sum(word_count(item, rank, side or 0, topology.clients, private) for item in items)
+
         for client in clients:
-            for own, of_adapters in zip(
-                *(ranges(part, layouts[client]) for part in (shape, factors)), strict=True
+            for parts_of_rank in zip(
+                *(arranged(part, layouts[client]) for part in (shape, factors)), strict=True
             ):
-                held = own + of_adapters
-                values = [(common.place.stop - common.place.start, common) for common in held]
-                if compares:
+                values = [
+                    (count(segments, common), common)
+                    for segments, ranges in parts_of_rank
+                    for common in ranges
+                ]
+                held = [common for _, common in values]
+                if side is None:
                     sums = [([(COMPARED, common) for common in held], 8)]
-                elif sites and topology.clients >= FEWEST_MASKED:
+                elif has_header(rule, topology, sites):
                     sums = [([(HEADER + tally, common) for common in held], 8), (values, 4)]
+                elif rank or private:
+                    sums = [(values + [(1 + tally, common) for common in held], 4)]
                 else:
                     sums = [(values + [(tally, common) for common in held], itemsize)]
                 for parts, size in sums:
@@ -121,7 +142,9 @@ def count_traffic(
                     by_turn[turn_at(position, every) % topology.period] += repeats * sent
         # A visit that the end of the run cuts short is closed all the same.
         if rule.lockstep:
-            sums += repeats * (taken * summed(shape, False) + summed(shape, True))
+            sums += repeats * (
+                (taken + 1) // 2 * summed(shape, 0) + taken // 2 * summed(shape, 1) + summed(shape, None)
+            )
         elif config.closing_average:
             averaged += repeats * once(shape, config.closing_compression)
     if not config.closing_average:

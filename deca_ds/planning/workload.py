@@ -10,8 +10,9 @@ from deca_ds.data.batches import Batches, MicroBatch, collate
 from deca_ds.data.config import DEFAULT_LENGTH
 from deca_ds.data.examples import Example, Examples
 from deca_ds.data.labels import all_labels
-from deca_ds.data.partition import set_aside, split
+from deca_ds.data.partition import set_aside
 from deca_ds.data.source import Source
+from deca_ds.training.client_data import divided, units_of
 from deca_ds.training.config import RunConfig, TrainConfig, of_client
 from deca_ds.training.defaults import repeats_in_a_round
 from deca_ds.training.evaluation import CALL_TOKENS
@@ -36,6 +37,8 @@ class Load(NamedTuple):
 class RealData:
     training: list[Examples]
     evaluation: list[Examples]
+    #: How many privacy units each client has, if rows are kept apart.
+    units: list[int]
 
     @classmethod
     def open(cls, config: TrainConfig) -> Self:
@@ -43,7 +46,7 @@ class RealData:
         sources = {file: Source.open(file, config.data) for file in (*run.data, *(run.eval_data or ()))}
         labels = all_labels(source.labels for source in sources.values())
         model = Pretrained.open(run.model, needs_weights=False)
-        whole = {file: model.encode(source, labels) for file, source in sources.items()}
+        whole = {file: model.encode(source, labels, bool(config.unit)) for file, source in sources.items()}
         parts = [
             set_aside(
                 whole[file],
@@ -51,18 +54,37 @@ class RealData:
                 run.seed,
                 config.validates,
                 run.hold_out,
+                bool(config.unit),
             )
             for file in run.data
         ]
         training = [part[0] for part in parts]
         evaluation = [whole[file] for file in run.eval_data or ()] or [part[1] for part in parts]
         if len(training) == 1:
-            training = split(training[0], run.clients, run.dirichlet, run.seed)
-        return cls(training, evaluation)
+            training = divided(training[0], units_of(sources[run.data[0]], training[0], config.unit), run)
+        units = (
+            units_of(sources[of_client(run.data, at)], part, config.unit) for at, part in enumerate(training)
+        )
+        return cls(training, evaluation, [len(np.unique(own)) for own in units if own is not None])
 
-    def load(self, run: RunConfig, clients: list[int], shards: int, schedule: Schedule) -> Load:
+    @property
+    def mean_example(self) -> tuple[float, float]:
+        """Its tokens, and those with a label."""
+        return float(self.training[0].lengths.mean()), float(self.training[0].targets.mean())
+
+    def load(
+        self, run: RunConfig, clients: list[int], shards: int, schedule: Schedule, private: bool
+    ) -> Load:
         """Of the worst rank of these clients, which all have `shards` ranks."""
         steps = schedule.total_steps or 0
+        sharers = shards * (run.clients if len(self.evaluation) == 1 else 1)
+        evaluated = max(_evaluated_rows(of_client(self.evaluation, client), sharers) for client in clients)
+        if private:  # the draw is secret, and puts the longest examples together
+            own = max((self.training[client] for client in clients), key=lambda part: part.lengths.max())
+            longest = [
+                one for index in np.argsort(own.lengths)[-run.batch_size :] for one in own.parts(int(index))
+            ]
+            return Load(collate(longest), dict.fromkeys(range(schedule.reached(steps)), 1.0), 0, evaluated)
         scanned = min(steps, max(1, _SCANNED // len(clients)))
         active = [schedule.at(step).block for step in range(scanned)]
 
@@ -82,12 +104,11 @@ class RealData:
         drawn = min(steps, schedule.at(0).length * schedule.blocks) * batches(clients[0]).size // shards
         cached = (c for c in clients if run.cache_bytes or repeats_in_a_round(schedule, batches(c)))
         parts = [self.training[client] for client in cached]
-        sharers = shards * (run.clients if len(self.evaluation) == 1 else 1)
         return Load(
             max(hands, key=lambda hand: hand["input_ids"].numel()),
             shares,
             int(max(min(drawn, len(part)) * part.lengths.mean() for part in parts) if parts else 0),
-            max(_evaluated_rows(of_client(self.evaluation, client), sharers) for client in clients),
+            evaluated,
         )
 
     @property
@@ -110,7 +131,13 @@ class LongestData:
     def of(cls, config: TrainConfig, context: int | None) -> Self:
         return cls(min(config.data.max_length or DEFAULT_LENGTH, context or np.iinfo(np.int32).max))
 
-    def load(self, run: RunConfig, clients: list[int], shards: int, schedule: Schedule) -> Load:
+    @property
+    def mean_example(self) -> tuple[float, float]:
+        return self.length, self.length
+
+    def load(
+        self, run: RunConfig, clients: list[int], shards: int, schedule: Schedule, private: bool
+    ) -> Load:
         steps = schedule.total_steps or 0
         # Different first tokens, or the fast step would compute them as one example.
         examples = [

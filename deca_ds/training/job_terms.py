@@ -32,7 +32,9 @@ def make_job(config: TrainConfig, sites: Sequence[Neighbour], deadline: float) -
         raise ConfigError(
             "links between sites have no direction and no weights; name another --topology, or give edges"
         )
-    graph = build_topology(run.topology, len(sites), run.seed)
+    # On slow links every hop counts, and a sum sends as many bytes on either graph.
+    few_hops = config.optimizer.gradient_rank and "topology" not in config.given
+    graph = build_topology("complete" if few_hops else run.topology, len(sites), run.seed)
     links = [
         (one.name, other.name)
         for i, one in enumerate(sites)

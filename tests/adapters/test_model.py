@@ -182,7 +182,7 @@ def test_a_change_far_below_a_bfloat16_step_is_kept_in_the_mean():
 
 @pytest.mark.parametrize(
     "given",
-    [{"signal": "tracking"}, {"preset": "paper"}, {"preset": "wan"}, {"gossip_every": 2}, {"rule": Exact}],
+    [{"signal": "tracking"}, {"preset": "paper"}, {"gossip_every": 2}, {"rule": Exact}],
 )
 def test_only_exact_agreement_has_adapters(given):
     model = tiny.make_model(hidden_size=64, intermediate_size=64)

@@ -28,7 +28,7 @@ def test_clients_on_one_gpu_follow_the_reference(overlap):
 
 
 def test_compression_gives_about_what_it_gives_on_the_cpu():
-    settings = {"preset": "wan", "gossip_every": 2, "compression": "int8", "closing_compression": "int8"}
+    settings = toys.THRIFTY | {"compression": "int8", "closing_compression": "int8"}
     assert distance(simulated("cuda", **settings)[0], simulated("cpu", **settings)[0]) < 2e-3
 
 

@@ -28,7 +28,7 @@ RESUMED = [(stage, TRACKING, False) for stage in range(4)] + [
     (0, {"preset": "paper"}, False),
     (3, {"preset": "paper"}, True),
     (2, {"compression": "int4", "closing_compression": "int8", "overlap": True}, True),
-    (3, {"preset": "wan", "gossip_every": 2, "inner_steps": 4}, True),
+    (3, toys.THRIFTY | {"inner_steps": 4}, True),
 ]
 REFUSED = {
     "zero_quantized_gradients": {"zero_optimization": {"zero_quantized_gradients": True}},

@@ -13,7 +13,7 @@ from tests.reference import distance, one_way
 STEPS = 16
 SETTINGS = {
     "plain": {"topology": {"matrix": one_way(2)}},
-    "wan": {"preset": "wan", "gossip_every": 2, "inner_steps": 5},
+    "thrifty": toys.THRIFTY | {"inner_steps": 5},
 }
 
 
@@ -60,7 +60,7 @@ def _unequal(settings):
 
 
 def test_unequal_clients_end_bit_identical_under_compression():
-    first, *others = run_ranks(6, _unequal, SETTINGS["wan"])
+    first, *others = run_ranks(6, _unequal, SETTINGS["thrifty"])
     assert all(distance(first, other) == 0 for other in others)
     assert distance(first, dict(toys.toy().named_parameters())) > 0.01
 

@@ -15,6 +15,7 @@ from deca_ds.config import ClosingCompression, Compression, GraphName
 from deca_ds.exchange import mixer, summing
 from deca_ds.planning.traffic import count_traffic
 from tests.planning.plans import plan
+from tests.toys import THRIFTY
 from tests.training.runs import summary, train
 
 
@@ -27,6 +28,7 @@ from tests.training.runs import summary, train
                 {"transport": "local", "clients": 3, "dirichlet": 0.3, "eval_data": None},
                 {"transport": "local", "preset": "paper", "max_steps": 7, "inner_steps": 3},
                 {"transport": "local", "preset": "wan", "rounds": 1, "freeze_embeddings": True},
+                {"transport": "local", "epsilon": 8, "passes": 1, "eval_data": None},
             ],
         ),
         (
@@ -34,6 +36,7 @@ from tests.training.runs import summary, train
             [
                 {"shards": [2, 3], "sharding": ["zero", "fsdp2"], "max_steps": 12, "preset": "wan"},
                 {"shards": [2, 3], "passes": 0.5, "max_block_size": 5000, "batch_size": 2},
+                {"shards": [2, 3], "max_steps": 3, "epsilon": 8, "preset": "wan"},
             ],
         ),
     ],
@@ -67,7 +70,7 @@ def test_a_run_does_what_its_plan_said(inputs, tmp_path, ranks, cases):
         },
         optional={"signal": st.just("paper")},
     )
-    | st.sampled_from([{"preset": "wan"}, {"stagger": True}, {}]),
+    | st.sampled_from([THRIFTY | {"gossip_every": 10}, {"stagger": True}, {}]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
 @pytest.mark.parametrize("sums", [False, True])
@@ -75,11 +78,11 @@ def test_bytes_are_exact_on_any_graph_and_schedule(sums, clients, steps, setting
     if sums:
         settings, coding = (
             settings | {"gossip_every": 1, "topology": settings["topology"].removeprefix("one-peer-")},
-            {"adapter_rank": steps % 4},
+            {"adapter_rank": steps % 4, "gradient_rank": clients % 3},
         )
 
     def client(model, world):
-        optimizer = DECA(model, world=world, total_steps=steps, layers_per_block=1, **settings, **coding)
+        optimizer = DECA(model, world=world, total_steps=steps, layers_per_block=1, **settings | coding)
         for _ in range(steps):
             model(torch.ones(20, dtype=dtype)).sum().backward()
             optimizer.step()

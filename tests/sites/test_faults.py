@@ -26,7 +26,7 @@ GRAPHS = [
 SETTINGS = [
     {"adapter_rank": 2},
     {"overlap": True},
-    {"preset": "wan", "gossip_every": 2, "inner_steps": 6},
+    toys.THRIFTY | {"inner_steps": 6},
     {"signal": "tracking", "overlap": True},
     {"compression": "int8", "inner_steps": 5},
 ]
@@ -52,7 +52,7 @@ def assert_one_trained_model(results):
     assert loss(results[0]) < loss(toys.toy().state_dict()) - 0.3
 
 
-@pytest.mark.parametrize("settings", SETTINGS[:4], ids=["default", "overlap", "wan", "tracking"])
+@pytest.mark.parametrize("settings", SETTINGS[:4], ids=["default", "overlap", "thrifty", "tracking"])
 def test_links_that_lose_messages_give_the_model_of_one_launch(tmp_path, settings):
     """To the bit, but for the rounding of a masked sum."""
     story = Story(tmp_path, nx.cycle_graph(4), loss=0.004, deadline=5, dial_only=[1], **settings)

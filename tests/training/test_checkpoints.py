@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from deca_ds.checkpoint.manifest import DamagedError, Manifest
 from tests.ranks import run_ranks
+from tests.toys import THRIFTY
 from tests.training.runs import (
     attempt,
     command,
@@ -71,7 +72,8 @@ def test_a_resume_within_a_block_is_bit_exact(inputs, tmp_path):
     dropping = write_model(tmp_path / "dropping", attention_dropout=0.2, tie_word_embeddings=True)
     variants = {
         "stage3": {"dtype": "bfloat16", "compression": "int4", "closing_compression": "int8"},
-        "wan": {"preset": "wan", "gossip_every": 2},
+        "wan": {"preset": "wan"},
+        "thrifty": THRIFTY,
         "stage0": {"deepspeed_config": stage0, "model": dropping, "max_block_size": 5000},
         "fsdp2": {"sharding": "fsdp2", "preset": "paper", "inner_steps": 3},
     }

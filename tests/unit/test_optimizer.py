@@ -228,7 +228,7 @@ def test_staggered_gossip_mixes_each_comb_of_elements_in_one_step_late(compressi
     slopes = torch.randn(4, 1, 301, generator=torch.Generator().manual_seed(0)).sign()
 
     def run(model, world):
-        settings = {"preset": "wan", "gossip_every": 3, "compression": compression}
+        settings = toys.THRIFTY | {"gossip_every": 3, "compression": compression}
         optimizer = deca_ds.DECA(model, world=world, lr=0.01, **settings)
         for _ in range(8):
             (model.weight * slopes[world.client]).sum().backward()
