@@ -30,7 +30,7 @@ VICTIMS = {"undisturbed": None, "killed": 0, "stopped": 1, "cut off": 2}
 
 def train(output: Path, *flags: Any) -> psutil.Popen:
     output.parent.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "deca_ds", "train", "--output", output, *flags]
+    command = [sys.executable, "-m", "deca_ds", "train", "--output", output, "--epsilon", "off", *flags]
     with output.with_suffix(".log").open("a") as log:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         return psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.slow_link
 
-Each site is a host in a network namespace. Two cores cannot compute for four sites, so a batch has a few tokens, and each
-layer then waits as for a GPU until a step takes a second. The optimizer, its code and the links are all real.
+Each site is a host in a network namespace. Two cores cannot compute for four sites, so a batch has two tokens, and
+each layer then waits as for a GPU. The optimizer, its code and the links are all real.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def on_host(args: argparse.Namespace) -> None:
     from deca_ds.world import World, join
 
     keep_freed_memory()
-    site, device, layer_seconds = int(os.environ["RANK"]), torch.device("cpu"), args.step / 50
+    site, device, layer_seconds = int(os.environ["RANK"]), torch.device("cpu"), args.step / 55
     launch, rows = join(SITES, timeout=600), {}
     # Sites do not run the paper's rule, so its bytes are those of gloo, on links without a limit.
     rows["`paper`"] = train(launch, "paper", 1, 0) | {"step": 0}
@@ -114,9 +114,7 @@ def on_host(args: argparse.Namespace) -> None:
     step, sent = (
         {name: sum(each[name][key] for each in everyone) / SITES for name in rows} for key in ("step", "sent")
     )
-    print(
-        f"{SITES} sites, {args.graph}, {args.rate} Mbit/s, {args.delay} ms each way, {args.inner_steps} steps to a block\n"
-    )
+    print(f"{SITES} sites, {args.graph}, {args.rate} Mbit/s, {args.delay} ms, visits of {args.inner_steps}\n")
     print(
         "| run | step, ms | speed | a site's kB in a step, on its interface | fewer than `paper` |\n"
         + "|---" * 5

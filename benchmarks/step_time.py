@@ -50,7 +50,7 @@ def step_seconds(world: World, rule: str, args: argparse.Namespace) -> float:
     model = torch.nn.ParameterList([torch.zeros(args.elements, dtype=getattr(torch, args.dtype))])
     graph = {} if world.site else {"topology": args.topology}
     length = {"inner_steps": args.steps + 3, "total_steps": args.steps + 3}
-    optimizer = deca_ds.DECA(model, world=world, signal=rule, **graph, **length)
+    optimizer = deca_ds.DECA(model, world=world, signal=rule, epsilon="off", **graph, **length)
     gradient, moments = torch.randn(args.elements).to(model[0]), []
     for _ in range(args.steps + 3):
         model[0].grad = gradient

@@ -22,7 +22,8 @@ GraphName = Literal[
     "ring", "complete", "torus", "star", "bipartite", "erdos-renyi", "exponential", "one-peer-exponential"
 ]
 
-RANK = 16
+#: Of the adapters. Noise grows with the elements that are trained, so a private run has few.
+RANK, PRIVATE_RANK = 16, 2
 PREFERENCE_SCALE = 0.1
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -35,7 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "inner_steps": 48,
         "layers_per_block": 2,
     },
-    "wan": {"gradient_rank": 4, "adapter_rank": 2, "adapter_depth": 0.5},
+    "wan": {"gradient_rank": 4, "adapter_rank": 1, "adapter_depth": 0.8},
 }
 #: Between sites, unless set.
 EPSILON = 8.0
@@ -134,7 +135,7 @@ class DecaConfig(Settings):
         ge=0,
         le=1024,
         description=f"Rank of the adapters through which all layers learn at every step; 0 for none. Unset: {RANK} "
-        "under `exact`, else 0.",
+        f"under `exact`, or {PRIVATE_RANK} with privacy; else 0.",
     )
     adapter_depth: float = Field(
         1.0, gt=0, le=1, description="Share of the layers, counted from the top, that have adapters."
@@ -287,7 +288,13 @@ class DecaConfig(Settings):
     @property
     def rank(self) -> int:
         """Of the adapters."""
-        return RANK * (self.signal == "exact") if self.adapter_rank is None else self.adapter_rank
+        usual = (PRIVATE_RANK if self.private else RANK) * (self.signal == "exact")
+        return usual if self.adapter_rank is None else self.adapter_rank
+
+    @property
+    def private(self) -> bool:
+        """Once an unset `epsilon` has been filled in."""
+        return self.epsilon not in (None, "off")
 
     def budget(self, between_sites: bool) -> float | None:
         """The epsilon in force."""

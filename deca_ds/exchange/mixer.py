@@ -14,13 +14,15 @@ from deca_ds.sharding.base import Layout
 from deca_ds.sharding.common_ranges import CommonRange
 from deca_ds.transport.base import DOWN, UP, Missed, Peer, Pending, Stamp, Transport
 
-#: Elements that one post may receive, from all neighbours together.
-CHUNK_BUDGET = 2**22
+#: Elements that one post may receive, from all neighbours together. Over NCCL, each post is a kernel for every
+#: neighbour, and an 8B model's sum should take a few dozen.
+CHUNK_BUDGET, NCCL_CHUNK_BUDGET = 2**22, 2**26
 
 
-def chunk_size(topology: Topology) -> int:
+def chunk_size(topology: Topology, nccl: bool) -> int:
     """Elements in one message."""
-    return max(1, CHUNK_BUDGET // max(1, topology.max_degree) // GROUP) * GROUP
+    budget = NCCL_CHUNK_BUDGET if nccl else CHUNK_BUDGET
+    return max(1, budget // max(1, topology.max_degree) // GROUP) * GROUP
 
 
 class Mixer:
@@ -44,7 +46,7 @@ class Mixer:
         self.shares = shares
         self._even_gossip = even_gossip
         self.client = transport.me.client
-        self._chunk = chunk_size(topology)
+        self._chunk = chunk_size(topology, transport.ordered)
         self._below = {child: self._share_of_subtree(child) for child in topology.children(self.client)}
 
     def connect(self, ranges: Iterable[CommonRange]) -> None:

@@ -99,7 +99,7 @@ class Network:
         sizes = [(len(values), common) for values, common in parts]
         hops = next((hops for known, hops in self._hops if known == sizes), None)
         if hops is None:
-            hops = hops_of(self.topology, self.layouts, self._world.client, sizes)
+            hops = hops_of(self.topology, self.layouts, self._world.client, sizes, self.transport.ordered)
             self._hops.append((sizes, hops))
         add_up(
             self.transport, hops, [values for values, _ in parts], Stamp(self.epoch, block, step, SUM), dtype
@@ -139,7 +139,11 @@ class Network:
 
 
 def hops_of(
-    topology: Topology, layouts: Sequence[Layout], client: int, parts: Iterable[tuple[int, CommonRange]]
+    topology: Topology,
+    layouts: Sequence[Layout],
+    client: int,
+    parts: Iterable[tuple[int, CommonRange]],
+    nccl: bool = False,
 ) -> list[Hop]:
     """Of a sum of parts of these sizes."""
     neighbours = topology.neighbours(client)
@@ -147,4 +151,5 @@ def hops_of(
         topology,
         client,
         [(size, {j: common.holders[layouts[j]] for j in neighbours}) for size, common in parts],
+        nccl,
     )

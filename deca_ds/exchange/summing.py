@@ -36,14 +36,18 @@ class Hop(NamedTuple):
     receives: dict[Peer, list[Chunk]]
 
 
-def plan_hops(topology: Topology, client: int, parts: Iterable[tuple[int, Mapping[int, int]]]) -> list[Hop]:
+def plan_hops(
+    topology: Topology, client: int, parts: Iterable[tuple[int, Mapping[int, int]]], nccl: bool = False
+) -> list[Hop]:
     """Those in which this rank takes part. Each part is a size, and the rank that holds it in each neighbour."""
     hops: dict[int, Hop] = defaultdict(lambda: Hop(defaultdict(list), defaultdict(list)))
     trees, height = topology.trees, topology.trees[0].height
     for part, (size, holders) in enumerate(parts):
         # Enough chunks to keep all links busy, with every tree or one behind the other in one tree.
         count = max(
-            -(-size // chunk_size(topology)), min(size // SMALLEST_CHUNK, max(len(trees), 2 * height)), 1
+            -(-size // chunk_size(topology, nccl)),
+            min(size // SMALLEST_CHUNK, max(len(trees), 2 * height)),
+            1,
         )
         for index in range(count):
             place = slice(size * index // count, size * (index + 1) // count)

@@ -64,7 +64,7 @@ class Adapters:
         """`lrs` are the groups' rates. No weight decay applies."""
         ratio = (config.adapter_lr or 0) / (config.lr or 1)
         runs = Runs([], {}, [(flat, name) for _, flat, name in self._runs])
-        for flat, share in ((A, INPUT_SHARE), (B, 1)):
+        for flat, share in ((A, 1 if config.private else INPUT_SHARE), (B, 1)):
             for name in self._factors.places[flat]:
                 runs.rates[flat, name] = share * ratio * lrs[self._group_of[name]]
         for at, flat, name in self._runs:

@@ -197,9 +197,9 @@ class DECA(torch.optim.Optimizer):
         """What the user gave, then what the run had `earlier`, then the defaults."""
         given = {name: value for name, value in self.given.items() if value is not None or name not in FITTED}
         config = DecaConfig.parse({**earlier, **given})
+        config = config.model_copy(update={"epsilon": config.budget(bool(self.world.site)) or "off"})
         if self._own_rule or not self._adaptable(config):
             config = config.model_copy(update={"adapter_rank": 0, "adapter_lr": None})
-        config = config.model_copy(update={"epsilon": config.budget(bool(self.world.site)) or "off"})
         return self._scale.fill(config, self.world.clients)
 
     def _adaptable(self, config: DecaConfig) -> factors.Sizes:

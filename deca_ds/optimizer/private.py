@@ -59,7 +59,7 @@ class Privacy:
 
     @property
     def on(self) -> bool:
-        return self._visits.config.epsilon != "off"
+        return self._visits.config.private
 
     @property
     def mechanism(self) -> Mechanism:
@@ -207,7 +207,7 @@ class Privacy:
 
     def load_state_dict(self, saved: dict[str, Any] | None, config: DecaConfig, steps: int) -> None:
         if steps:
-            require_kept_privacy(began=saved is not None, now=config.epsilon != "off")
+            require_kept_privacy(began=saved is not None, now=config.private)
         if saved:
             self._noise, self._jobs, self._allowed, self._checked = saved["noise"], saved["jobs"], 0, False
 

@@ -24,7 +24,9 @@ _ALONE, _BESIDE_ADAPTERS = 0.13, 0.02
 _ADAPTERS = 0.025
 #: The sum of several clients' gradients is less noisy, and bears a rate that is higher by up to this.
 _MOST_GAIN = 2
-#: The rate of their input factors, as a share of that.
+#: Their rate in a private run, whose batch is the same for any number of clients.
+_PRIVATE_ADAPTERS = 0.08
+#: The rate of their input factors, as a share of that. Clipping lets a private run bear the whole.
 INPUT_SHARE = 1 / 4
 _SAMPLED = 15
 #: The settings that follow from the model and the data.
@@ -66,7 +68,8 @@ class Scale(NamedTuple):
             found |= {"lr": _rounded(default * scale), "lr_schedule": config.lr_schedule or "linear"}
         if config.rank and config.adapter_lr is None:
             share = scale if config.lr is None else min(scale, config.lr / default)
-            found["adapter_lr"] = _rounded(_ADAPTERS * self.rms * min(math.sqrt(clients), _MOST_GAIN)) * share
+            usual = _PRIVATE_ADAPTERS if config.private else _ADAPTERS * min(math.sqrt(clients), _MOST_GAIN)
+            found["adapter_lr"] = _rounded(usual * self.rms) * share
         return config.model_copy(update=found)
 
 

@@ -91,6 +91,11 @@ class Footprint:
         return offloaded + max(self._whole_weights, state)
 
     @property
+    def over_nccl(self) -> bool:
+        apart = self.machine.gpus is None or self.machine.gpus >= self.run.clients * self.ranks.count
+        return self._on_gpu and apart and self.run.transport == "torch" and not self.run.site
+
+    @property
     def _on_gpu(self) -> bool:
         return self.machine.kind == "cuda"
 
@@ -186,11 +191,11 @@ class Footprint:
                 ADAPTERS: 2 * anatomy.factors.size * itemsize,  # their gradients, and those in one piece
             },
         }
-        if self.optimizer.epsilon != "off":
+        if self.optimizer.private:
             # The block's layers keep their inputs and get gradients as large, and the head its probabilities.
             booked = (
                 2 * len(active) * traced.working
-                + (of_head > 0) * traced.predictions * anatomy.vocabulary * 12
+                + (of_head > 0) * traced.predictions * anatomy.vocabulary * 2 * itemsize
             )
             thin = anatomy.factors.size * itemsize * self.run.batch_size
             moments["as backward starts"][ACTIVATIONS] += booked * (of_head > 0)
@@ -266,10 +271,11 @@ class Footprint:
             # A step's elements are copied out with their start and residual, and get a pull of their own.
             share //= self.optimizer.gossip_every
             packed = 16 * share
-        flying = min(share, 2 * chunk_size(self.topology))
+        itemsize = self.anatomy.itemsize if self.over_nccl and self.optimizer.signal == "exact" else 4
+        flying = min(share, 2 * chunk_size(self.topology, self.over_nccl))
         return (
             packed
-            + self.topology.max_degree * payload(flying, compression)
+            + self.topology.max_degree * payload(flying, compression, itemsize)
             + 8 * flying * (compression != "none")
         )
 

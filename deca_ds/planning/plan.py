@@ -74,6 +74,7 @@ class Plan:
             anatomy.adapted,
             evaluations,
             bool(self.sites),
+            self.groups[0].footprint.over_nccl,
         )
 
     @property
@@ -146,7 +147,9 @@ class Planner:
         def ranks_of(count: int, sharding: str) -> Ranks:
             if sharding == "fsdp2":
                 return Ranks(count, "fsdp2")
-            zero = zero_config.engine_config(given.deepspeed, config.run, settings, count, self._hidden_size)
+            memory = machine.memory() if machine.kind == "cuda" else None
+            run = defaults.fit_streaming(config, self._model_config, memory, count).run
+            zero = zero_config.engine_config(given.deepspeed, run, settings, count, self._hidden_size)
             return Ranks.under_zero(count, zero.get("zero_optimization", {}))
 
         kinds = [(ranks_of(*kind), alike) for kind, alike in members.items()]
@@ -209,7 +212,8 @@ class Planner:
 
     def _capacity(self, anatomy: Anatomy, ranks: Ranks, buffers: Buffers) -> int:
         apart = ranks.offloads_state and self._machine.kind == "cuda"
-        weights = 0 if apart else ranks.held(anatomy.shapes) * anatomy.itemsize
+        streamed = ranks.offloads_weights and self._machine.kind == "cuda"
+        weights = 0 if apart or streamed else ranks.held(anatomy.shapes) * anatomy.itemsize
         memory = self._machine.memory(ranks.count, host=apart)
         return capacity_beside(weights, memory, ranks.count, anatomy.itemsize, buffers, bool(anatomy.adapted))
 

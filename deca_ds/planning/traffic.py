@@ -51,7 +51,7 @@ def payload(count: int, compression: Compression, itemsize: int = 4) -> int:
 
 def has_header(rule: Rule, topology: Topology, sites: bool) -> bool:
     """Whether masks need a small sum first, for want of a scale that all know."""
-    coded = rule.config.gradient_rank or rule.config.epsilon not in ("off", None)
+    coded = rule.config.gradient_rank or rule.config.private
     return is_masked(rule, topology.clients) and sites and not coded
 
 
@@ -65,12 +65,13 @@ def count_traffic(
     adapted: Sizes,
     evaluations: int = 0,
     sites: bool = False,
+    nccl: bool = False,
 ) -> Traffic:
     """`itemsize` is that of the weights, and so of the gradients that are sent. `evaluations` are of held-out rows."""
     config, clients, chunk, steps = (
         rule.config,
         range(topology.clients),
-        chunk_size(topology),
+        chunk_size(topology, nccl),
         schedule.total_steps or 0,
     )
     # Without their names, the blocks of like layers are the same, and are worked out once.
@@ -99,13 +100,12 @@ def count_traffic(
         """By client, for a sum of gradients with its tally at an even or odd step, or else a comparison of weights."""
         sent, rank = np.zeros(topology.clients, object), config.gradient_rank
         tally = tally_size(len(shape) + 2 * len(adapted)) + sites  # who add a wish for a new view
-        private = config.epsilon not in ("off", None)
 
         def count(segments: list[Segment], common: CommonRange) -> int:
             if not rank:
                 return common.place.stop - common.place.start
             items = items_of(segments, common, rank)
-            return sum(word_count(item, rank, side or 0, topology.clients, private) for item in items)
+            return sum(word_count(item, rank, side or 0, topology.clients, config.private) for item in items)
 
         for client in clients:
             for parts_of_rank in zip(
@@ -121,12 +121,12 @@ def count_traffic(
                     sums = [([(COMPARED, common) for common in held], 8)]
                 elif has_header(rule, topology, sites):
                     sums = [([(HEADER + tally, common) for common in held], 8), (values, 4)]
-                elif rank or private:
+                elif rank or config.private:
                     sums = [(values + [(1 + tally, common) for common in held], 4)]
                 else:
                     sums = [(values + [(tally, common) for common in held], itemsize)]
                 for parts, size in sums:
-                    hops = hops_of(topology, layouts, client, parts)
+                    hops = hops_of(topology, layouts, client, parts, nccl)
                     counts = (length(chunks) for hop in hops for chunks in hop.sends.values())
                     sent[client] += sum(_message(count, "none", size) for count in counts)
         return sent

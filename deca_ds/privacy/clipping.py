@@ -20,6 +20,7 @@ from deca_ds.errors import ConfigError
 
 #: What is kept in 16 bits is rounded once more when it is scaled. This keeps its norm below the limit.
 _MARGIN = {2: 1 - 2.0**-7, 4: 1 - 2.0**-20, 8: 1.0}
+_COLUMNS = 2**14
 
 
 class _Rows(NamedTuple):
@@ -138,14 +139,14 @@ def _inner_products(one: _Outer, other: _Outer) -> Tensor:
     """For each unit, <left^T right, left'^T right'> = sum of (left left'^T) * (right right'^T)"""
     if one.left.ndim > other.left.ndim:
         one, other = other, one
-    left = one.rows.padded(one.left)
-    theirs = left if other is one else other.rows.padded(other.left)
-    if theirs.ndim == 2:
-        lefts = left[:, :, None] == theirs[:, None]
-    elif left.ndim == 2:
-        lefts = theirs.gather(2, left[:, None].expand(-1, theirs.shape[1], -1)).mT
-    else:
-        lefts = left.float() @ theirs.float().mT
+    if other.left.ndim == 1:
+        lefts = one.rows.padded(one.left)[:, :, None] == other.rows.padded(other.left)[:, None]
+    elif one.left.ndim == 1:
+        lefts = other.left[other.rows.places[:, None], one.rows.padded(one.left)[:, :, None]]
+    else:  # the head's has a column for each word
+        parts = zip(one.left.split(_COLUMNS, 1), other.left.split(_COLUMNS, 1), strict=True)
+        grams = (one.rows.padded(own).float() @ other.rows.padded(theirs).float().mT for own, theirs in parts)
+        lefts = reduce(Tensor.add_, grams)
     right = one.rows.zero_padded(one.right).float()
     rights = right @ (right if other is one else other.rows.zero_padded(other.right).float()).mT
     return rights.mul_(lefts).sum((1, 2))

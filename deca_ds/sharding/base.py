@@ -59,8 +59,8 @@ class Shards(ABC):
         return next(iter(self.parameters.values())).device
 
     def weight_bytes(self) -> int:
-        """What the weights take on this rank."""
-        return sum(self.read(name).nbytes for name in self.parameters)
+        """What the weights take on this rank's device."""
+        return sum(own.nbytes for own in map(self.read, self.parameters) if own.device == self.device)
 
     def span(self, name: str) -> tuple[int, int]:
         return self.layout.span(self.shapes[name], self.rank)

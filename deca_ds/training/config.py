@@ -108,6 +108,10 @@ class RunConfig(Settings):
     )
     freeze_embeddings: bool = Field(False, description="Leave the input and output embeddings as they are.")
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
+    stream_weights: bool | None = Field(
+        None,
+        description="Keep the weights on the host, and fetch them a layer ahead. Unset: if a GPU has no room for them.",
+    )
     frozen_int8: bool | None = Field(
         None,
         description="Multiply by the layers outside the active block in 8 bits: faster, and not exact. Unset: beside "
@@ -169,9 +173,17 @@ class RunConfig(Settings):
             )
         if self.deepspeed_config and "zero" not in self.sharding:
             raise ValueError("'deepspeed_config' needs a client with sharding 'zero'; drop one of the two")
+        if self.stream_weights and not self.may_stream:
+            raise ValueError(
+                "'stream_weights' is its own ZeRO-3: drop 'deepspeed_config', sharding 'fsdp2' and transport 'local'"
+            )
         if self.dtype == "float16" and (self.transport == "local" or "fsdp2" in self.sharding):
             raise ValueError("float16 needs DeepSpeed's loss scaling: use sharding 'zero', or bfloat16")
         return self
+
+    @property
+    def may_stream(self) -> bool:
+        return not (self.deepspeed_config or "fsdp2" in self.sharding or self.transport == "local")
 
     @property
     def length(self) -> list[float | None]:
@@ -197,7 +209,8 @@ _PER_CLIENT = ("data", "eval_data", "shards", "sharding")
 #: What each site chooses for itself. A job fixes everything else; of the model, its content and not its place.
 SITE_SETTINGS = frozenset(
     "model data eval_data output overwrite resume save_every site compare_alone shards sharding deepspeed_config "  # noqa: SIM905
-    "timeout batch_size gradient_accumulation_steps activation_checkpointing cache_bytes hold_out".split()
+    "timeout batch_size gradient_accumulation_steps activation_checkpointing cache_bytes hold_out "
+    "stream_weights".split()
 ).union(OF_A_FILE)
 #: Each group of settings, with the fields that the run sets itself or restates.
 GROUPS: dict[str, tuple[type[Settings], frozenset[str]]] = {

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from deca_ds.algorithm.blocks import FEWEST_STEPS
 from deca_ds.algorithm.schedule import INNER_STEPS, Schedule, warm_up_steps
@@ -23,6 +24,8 @@ _WIDE = 1024
 #: Steps at the least, in a run whose length nobody chose.
 _SHORTEST_RUN = 60
 _EVALUATIONS = 10
+#: Of a GPU's memory. Beside more weights than this, a step has no room.
+_MOST_WEIGHTS = 0.8
 
 
 def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, shards: int) -> TrainConfig:
@@ -39,6 +42,17 @@ def fit_settings(config: TrainConfig, hidden_size: int, native_bfloat16: bool, s
     fitted: dict[str, Any] = {"dtype": run.dtype or dtype_for(hidden_size, native_bfloat16)}
     fitted |= zero_config.fit_batch(config.deepspeed, run, shards)
     return replace(config, run=run.model_copy(update=fitted), optimizer=optimizer.model_copy(update=unset))
+
+
+def fit_streaming(config: TrainConfig, model: Any, gpu_bytes: int | None, shards: int) -> TrainConfig:
+    """For settings that have been fitted. `model` is its config. What follows from the device is not stored."""
+    run = config.run
+    if run.stream_weights is not None or not (gpu_bytes and run.may_stream):
+        return config
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(model, trust_remote_code=False).num_parameters()
+    crowded = count * getattr(torch, str(run.dtype)).itemsize / shards > _MOST_WEIGHTS * gpu_bytes
+    return replace(config, run=run.model_copy(update={"stream_weights": True})) if crowded else config
 
 
 def with_rates(config: TrainConfig, optimizer: DECA) -> TrainConfig:

@@ -13,10 +13,12 @@ from deca_ds.data.batches import Step
 from deca_ds.errors import ConfigError, DecaError
 from deca_ds.fast import FastStep, fast_step
 from deca_ds.optimizer import DECA
+from deca_ds.sharding.capacity import device_memory
 from deca_ds.training import zero_config
 from deca_ds.training.config import TrainConfig, of_client
+from deca_ds.training.defaults import fit_streaming
 from deca_ds.training.objective import Objective
-from deca_ds.training.pretrained import load_model
+from deca_ds.training.pretrained import load_model, open_config
 from deca_ds.world import World
 
 
@@ -144,4 +146,7 @@ def engine_for(config: TrainConfig, hidden_size: int, world: World, settings: di
     """Of one rank of a launch. `settings` are the optimizer's."""
     if of_client(config.run.sharding, world.local_client) == "fsdp2":
         return TorchEngine.fully_sharded(config, settings, world)
+    if world.device.type == "cuda":
+        memory = device_memory(world.device, 1)
+        config = fit_streaming(config, open_config(config.run.model), memory, world.shards)
     return ZeroEngine(config, settings, hidden_size, world)

@@ -69,7 +69,8 @@ def engine_config(
 ) -> dict[str, Any]:
     """The file with the run's settings in place, and without the scheduler and monitors, which the run makes."""
     result = copy.deepcopy({name: config[name] for name in config if name not in ("scheduler", *MONITORS)})
-    result.setdefault("zero_optimization", {"stage": 3 if shards > 1 else 0})
+    usual = _streaming(hidden) if run.stream_weights else {"stage": 3 if shards > 1 else 0}
+    result.setdefault("zero_optimization", usual)
     result |= {
         "train_micro_batch_size_per_gpu": run.batch_size,
         "gradient_accumulation_steps": run.gradient_accumulation_steps,
@@ -86,6 +87,18 @@ def engine_config(
         "stage3_param_persistence_threshold": 10 * hidden,
     }
     return fill(result, sizes)
+
+
+def _streaming(hidden: int) -> dict[str, Any]:
+    """Only weights leave the GPU. It holds the layer that it computes, and the next."""
+    layer = 14 * hidden * hidden
+    return {
+        "stage": 3,
+        "offload_param": {"device": "cpu", "pin_memory": True},
+        "stage3_prefetch_bucket_size": layer,
+        "stage3_max_live_parameters": 2 * layer,
+        "stage3_max_reuse_distance": 0,
+    }
 
 
 def fill(section: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

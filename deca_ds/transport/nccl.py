@@ -7,10 +7,12 @@ operations that every rank's launches follow. There is:
 - both directions of an edge go into one NCCL group, so neither waits for the other;
 - within a post, each rank takes its edges by ascending peer, which is the order of (lower, higher) ends;
 - jobs run on the calling thread, never a second one, so all ranks of a client place each post between the
-  same two of their own collectives, such as ZeRO-3's gathers.
+  same two of their own collectives, such as ZeRO-3's gathers;
+- NCCL_LAUNCH_ORDER_IMPLICIT makes the device keep that order between communicators and streams.
 """
 
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -61,6 +63,7 @@ class NcclTransport(PairTransport):
     ordered = True
 
     def __init__(self, roster: Roster, device: torch.device) -> None:
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # read when the first communicator is made
         super().__init__(roster)
         self._device = device
         self._side = SideStream(device)
@@ -112,9 +115,10 @@ class NcclTransport(PairTransport):
         deadline = time.monotonic() + _CLOSING
         while self._review() and time.monotonic() < deadline:
             time.sleep(0.001)
-        if self._error is None:
-            for group in self._groups.values():
-                (group.abort if self._receipts else group.shutdown)()
+        if self._error is None and self._receipts:
+            self._abort()
+        for group in self._groups.values() if self._error is None and not self._receipts else ():
+            group.shutdown()
         self._groups.clear()
         super().close()
 
@@ -179,9 +183,16 @@ class NcclTransport(PairTransport):
                 self._error = error
                 # Logged as well as raised: aborting frees the GPU, but torch may then end the process.
                 log.error("%s", error)
-                for group in self._groups.values():
-                    group.abort()
+                self._abort()
             return False
+
+    def _abort(self) -> None:
+        """Within one NCCL group, as torch does it. One after the other, each abort may wait for the next."""
+        if groups := list(self._groups.values()):
+            groups[0]._group_start()
+            for group in groups:
+                group.abort()
+            groups[0]._group_end()
 
     def _check(self) -> None:
         self._review()

@@ -235,3 +235,5 @@ def _leave() -> None:
     # Set when the interpreter is ending on an uncaught exception, or has merely shown one at a prompt.
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
         launcher.report_failure()
+    elif _joined is not None and _joined[0].device.type == "cuda" and dist.is_initialized():
+        dist.destroy_process_group()  # after an error, it could wait for a rank that is gone

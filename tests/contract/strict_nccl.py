@@ -5,12 +5,15 @@ time. An order of launches that could deadlock on some GPU deadlocks here for ce
 """
 
 from datetime import timedelta
+from threading import get_ident
 from types import SimpleNamespace
 
 import torch.distributed as dist
 
 from deca_ds.transport.nccl import NcclTransport
 from deca_ds.world import World, join
+
+_GROUPED = set()
 
 
 class BlockingGroup:
@@ -35,7 +38,15 @@ class BlockingGroup:
     def shutdown(self):
         self._gloo = self._works = None
 
-    abort = shutdown
+    def _group_start(self):
+        _GROUPED.add(get_ident())
+
+    def _group_end(self):
+        _GROUPED.remove(get_ident())
+
+    def abort(self):
+        assert get_ident() in _GROUPED, "aborts of several communicators may wait for each other"
+        self.shutdown()
 
 
 class StrictNccl(NcclTransport):

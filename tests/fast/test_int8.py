@@ -18,12 +18,6 @@ pytestmark = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="need
 EXAMPLES = draw((90, 3, 140, 17))
 
 
-@pytest.fixture
-def uncompiled():
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
 def rounded(name="llama"):
     model = build(name)
     deca_ds.fast_step(model, frozen_int8=True)
@@ -39,15 +33,15 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-bias", "gpt2", "neox"])
-def test_gradients_differ_from_the_stock_forward_s_by_a_few_percent(uncompiled, name):
+def test_gradients_differ_from_the_stock_forward_s_by_a_few_percent(name):
     model = rounded(name)
     expected = outcome(model, stock_loss(model, EXAMPLES))
     assert 1e-3 < error(outcome(model, model(**flat(EXAMPLES)).loss), expected) < 0.05
 
 
-@pytest.mark.parametrize("why", ["evaluation", "all is trained", "few rows", "turned off"])
-def test_the_step_stays_exact(uncompiled, why):
-    model, examples = rounded(), draw() if why == "few rows" else EXAMPLES
+@pytest.mark.parametrize("why", ["evaluation", "all is trained", "turned off"])
+def test_the_step_stays_exact(why):
+    model, examples = rounded(), EXAMPLES
     model.train(why != "evaluation")
     if why == "all is trained":
         model.requires_grad_(True)
@@ -55,23 +49,65 @@ def test_the_step_stays_exact(uncompiled, why):
     assert_same(outcome(model, model(**flat(examples)).loss), outcome(model, stock_loss(model, examples)))
 
 
-def test_the_compiled_product_keeps_zero_rows_zero_and_scales_each_row_by_itself():
+def test_the_product_keeps_zero_rows_zero_and_scales_each_row_by_itself():
     torch.manual_seed(0)
-    x, weight = torch.randn(130, 64) * torch.logspace(-12, 12, 130)[:, None], torch.randn(24, 64)
+    x, weight = torch.randn(130, 64) * torch.logspace(-12, 12, 130)[:, None], torch.randn(64, 64)
     x[5] = 0
-    found, expected = int8.product(x, weight), x @ weight.T
-    assert ((found - expected).norm(dim=1) <= 0.03 * expected.norm(dim=1)).all()
+    rounding = int8.Weight(kept=True)
+    for found, expected in (
+        (rounding.forward(x, weight), x @ weight.T),
+        (rounding.backward(x, weight), x @ weight),
+    ):
+        assert ((found - expected).norm(dim=1) <= 0.03 * expected.norm(dim=1)).all()
+
+
+def test_the_first_token_of_each_example_stays_exact():
+    model, examples = rounded(), [(ids[:2], ids[:2]) for ids, _ in draw(shared=0)]
+    torch.testing.assert_close(model(**flat(examples)).loss, stock_loss(model, examples))
+
+
+@pytest.mark.parametrize("write", ["in place", "through data", "by loading"])
+def test_the_kept_copy_follows_the_weights(write):
+    model, fresh = rounded(), rounded()
+    model(**flat(EXAMPLES))
+    for each in (model, fresh):
+        weight = each.model.layers[0].mlp.up_proj.weight
+        if write == "in place":
+            weight[3, 9] = 2
+        elif write == "through data":
+            weight.data.mul_(2)
+        else:
+            each.load_state_dict({"model.layers.0.mlp.up_proj.weight": -weight}, strict=False)
+    assert torch.equal(model(**flat(EXAMPLES)).loss, fresh(**flat(EXAMPLES)).loss)
+
+
+@pytest.mark.parametrize(
+    ("width", "settings", "asked", "on"),
+    [
+        (512, {}, None, True),
+        (512, {}, False, False),
+        (256, {}, None, False),
+        (512, {"preset": "paper"}, None, False),
+    ],
+)
+def test_it_is_the_default_beside_adapters_in_a_wide_model(width, settings, asked, on):
+    model = build(hidden_size=width)
+    step = deca_ds.fast_step(model, frozen_int8=asked)
+    assert not step.rounds_frozen_layers()
+    optimizer = deca_ds.DECA(model, **settings)
+    assert ((model(**flat(EXAMPLES)).loss - stock_loss(model, EXAMPLES)).abs() > 1e-4) == on
+    optimizer.finish()
+    assert not step.rounds_frozen_layers()
 
 
 def test_a_model_without_the_fast_step_is_refused():
-    with pytest.raises(ConfigError, match="Gemma2ForCausalLM is not one of"):
-        deca_ds.fast_step(build("gemma2"), frozen_int8=True)
+    with pytest.raises(ConfigError, match="Linear is not one of"):
+        deca_ds.fast_step(torch.nn.Linear(2, 2), frozen_int8=True)
 
 
 def every_sharding():
     join(clients=1)
     prepare_deepspeed()
-    torch.compiler.set_stance("force_eager")
     settings, found = {"lr": 1e-2, "eps": 3e-2, "inner_steps": 1, "layers_per_block": 1}, {}
     for sharding in ("exact", "none", "zero3", "fsdp2"):
         model = engine = build()

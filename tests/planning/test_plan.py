@@ -62,6 +62,22 @@ def test_offload_moves_weights_and_state_off_the_gpu():
     assert parts["weights"] == parts["block state"] == 0 < parts["gathered weights"]
 
 
+def test_weights_are_streamed_only_to_a_gpu_that_has_no_room_for_them():
+    settings = EIGHT_B | {"max_length": 256, "activation_checkpointing": True}
+    small, large = (plan(**settings, gpu_memory=size) for size in ("16GB", "24GB"))
+    assert small["fits"] and sum(small["block_sizes"]) > 8e9 and not small["memory"][0]["parts"]["weights"]
+    assert large["fits"] and large["memory"][0]["parts"]["weights"] > 16e9
+    assert not plan(**settings, gpu_memory="16GB", no_stream_weights=True)["fits"]
+
+
+def test_slow_links_get_the_preset_that_sends_200_times_less():
+    settings = EIGHT_B | {"clients": 4, "gpu_memory": "80GB", "max_length": 512}
+    assert plan(**settings, link=[100, 100])["preset"].startswith("--preset wan suits")
+    assert plan(**settings, link=[200_000, 0.1])["preset"].startswith("--preset default suits")
+    paper, wan = (plan(**settings, preset=preset)["sent_bytes"] for preset in ("paper", "wan"))
+    assert paper > 200 * wan
+
+
 @pytest.mark.parametrize(
     "family", ["qwen2", "qwen3", "gemma2", "phi3", "mixtral", "qwen3_moe", "gpt_oss", "opt", "falcon"]
 )

@@ -29,6 +29,7 @@ from tests.training.runs import summary, train
                 {"transport": "local", "preset": "paper", "max_steps": 7, "inner_steps": 3},
                 {"transport": "local", "preset": "wan", "rounds": 1, "freeze_embeddings": True},
                 {"transport": "local", "epsilon": 8, "passes": 1, "eval_data": None},
+                {"transport": "local", "epsilon": 8, "max_steps": 3, "preset": "wan"},
             ],
         ),
         (
@@ -36,7 +37,6 @@ from tests.training.runs import summary, train
             [
                 {"shards": [2, 3], "sharding": ["zero", "fsdp2"], "max_steps": 12, "preset": "wan"},
                 {"shards": [2, 3], "passes": 0.5, "max_block_size": 5000, "batch_size": 2},
-                {"shards": [2, 3], "max_steps": 3, "epsilon": 8, "preset": "wan"},
             ],
         ),
     ],

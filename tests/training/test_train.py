@@ -207,6 +207,16 @@ def _on_own_host(hosts, settings):
     return command(flags(**settings))
 
 
+def test_streamed_weights_give_the_same_model(inputs, tmp_path):
+    run = inputs | {"max_steps": 8}
+    train(
+        2,
+        run | {"output": tmp_path / "held"},
+        run | {"output": tmp_path / "streamed", "stream_weights": True},
+    )
+    assert distance(tmp_path / "held", tmp_path / "streamed") < 1e-5
+
+
 def test_hosts_with_no_common_disk_read_their_own_file_and_each_get_the_model(inputs, tmp_path):
     hosts = [tmp_path / "first", tmp_path / "second"]
     for host, (count, labels) in zip(hosts, [(200, ["food"]), (20, ["sea life", "sea travel"])], strict=True):

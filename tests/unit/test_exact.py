@@ -239,3 +239,10 @@ def test_the_first_clients_learning_rate_holds_for_all():
     same, _ = deca_ds.simulate(toys.toy(), 2, lambda *args: run(*args, [0.5, 0.5]))
     for weights in deca_ds.simulate(toys.toy(), 2, lambda *args: run(*args, [0.5, 3])):
         assert distance(weights, same) == 0
+
+
+@pytest.mark.parametrize(("graph", "clients"), [("ring", 4), ("ring", 8), ("torus", 16)])
+def test_an_8b_model_s_sum_takes_a_few_dozen_nccl_calls(graph, clients):
+    topology = build_topology(graph, clients)
+    parts = [(size, dict.fromkeys(topology.neighbours(0), 0)) for size in (436 * 10**6, 42 * 10**6, 500, 500)]
+    assert sum(len({*hop.sends, *hop.receives}) for hop in plan_hops(topology, 0, parts, nccl=True)) <= 72
