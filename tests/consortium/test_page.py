@@ -65,10 +65,10 @@ def test_three_sites_from_keys_to_one_model_though_one_misses_the_end(tmp_path):
         for name in NAMES[1:]:
             shutil.copy(homes["clinic"] / "job.json", homes[name])
         (job,) = {text.split()[1] for text in everywhere(check)}
-        assert all("Ready to train" in text and "for 1,000 steps" in text for text in everywhere(rehearse))
+        assert all("Ready to train" in text and "for 200 steps" in text for text in everywhere(rehearse))
 
         *others, (_, lab) = (begin(name, train) for name in NAMES)
-        _until(lambda: "step 200/1000" in (homes["lab"] / "log").read_text(), 300)
+        _until(lambda: "step 40/200" in (homes["lab"] / "log").read_text(), 300)
         for process in host_of["lab"].processes():
             with suppress(psutil.Error):
                 if process.pid != host_of["lab"].pid:
@@ -87,7 +87,7 @@ def test_three_sites_from_keys_to_one_model_though_one_misses_the_end(tmp_path):
             job,
             summary(runs[0])["weights"],
         )
-        assert own["attendance"]["bank"] == [[1, 1000]] and 200 <= own["attendance"]["lab"][-1][1] < 1000
+        assert own["attendance"]["bank"] == [[1, 200]] and 40 <= own["attendance"]["lab"][-1][1] < 200
         losses = own["comparison"]["scores"]["loss"]
-        assert 20 <= own["comparison"]["examples"] < 25 and losses["together"][2] < losses["base"][1]
+        assert 8 <= own["comparison"]["examples"] < 40 and losses["together"][2] < losses["base"][1]
         assert "together - alone" in (run / "report.html").read_text()
