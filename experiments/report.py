@@ -27,7 +27,9 @@ def table(results: Sequence[Result], missing: Sequence[Row]) -> str:
 
 def plot(results: Sequence[Result], path: Path) -> None:
     """A dot for each seed, and a bar at their mean."""
-    metric = TASKS[results[0].row.trial.task].metric
+    metric = max(
+        TASKS[result.row.trial.task].metric for result in results
+    )  # the loss, unless all have an accuracy
 
     def draw(axes: Axes) -> None:
         for place, result in enumerate(results):

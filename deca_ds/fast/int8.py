@@ -85,6 +85,8 @@ def weight_of(module: Any) -> Weight | None:
 
 def rounded(x: Tensor) -> Rounded:
     """Projections that share an input share its codes."""
+    if x.is_inference():  # it has no version
+        return Rounded(*_round(x))
     seen, version, found = getattr(_last, "input", (lambda: None, 0, None))
     if found is None or seen() is not x or x._version != version:
         found = Rounded(*_round(x.detach()))

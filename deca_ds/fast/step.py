@@ -137,8 +137,9 @@ class FastStep:
         )
         return bool(adapted) and int8.pays(self._device(), self.model.dtype, self.model.config)
 
-    def _mark_rounded(self, device: torch.device) -> None:
-        if on := self.rounds_frozen_layers():
+    def _mark_rounded(self, device: torch.device, per_example: bool) -> None:
+        # Preferences take small differences between such losses and a reference's exact ones.
+        if on := self.rounds_frozen_layers() and (self._int8_asked or not per_example):
             int8.require_support(device)
         if on != self._int8:
             self.cache.invalidate()
@@ -216,7 +217,7 @@ class FastStep:
         device, deterministic = self._device(), not any(map(_drops, self._modules))
         if device.type == "cpu":
             keep_freed_memory()
-        self._mark_rounded(device)
+        self._mark_rounded(device, per_example)
         counts, book = (
             [int((example.targets != IGNORED).sum()) for example in trimmed],
             status_of(self.model).book,

@@ -48,7 +48,8 @@ class Privacy:
         self._jobs: list[str] = []
         #: Steps that are known to fit the budget.
         self._allowed = 0
-        self._checked, self._keeps_account = False, not (world.site and world.shard)
+        self._checked = self._clipped = False
+        self._keeps_account = not (world.site and world.shard)
         model = visits.shards.model
         first: dict[int, str] = {}
         self._names: dict[Hashable, str] = {}
@@ -112,6 +113,7 @@ class Privacy:
             trained.grad = None
         with torch.no_grad(), torch.autocast(shards.device.type, enabled=False):
             state.add_gradients(self._sums(book, state, factors))
+        self._clipped = True
         return loss.detach() * bool(units)
 
     def _sums(self, book: Book, state: BlockState, factors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -142,7 +144,7 @@ class Privacy:
                 "a loop that draws its own batches", "use `deca-ds train` or transformers' Trainer"
             )
         self._checked = True
-        job = digest([site and site.job, saving.kept_settings(config), config.seed, config.total_steps])
+        job = (site and site.job) or digest([saving.kept_settings(config), config.seed, config.total_steps])
         self._jobs = [*(other for other in self._jobs if other != job), job]
         if self.on:  # now, while no other site waits for this one
             with self._world.together():
@@ -158,8 +160,11 @@ class Privacy:
         """For the step that is about to be sent. Returns the unit of its fixed-point numbers."""
         if not self.on:
             return None
-        if not state.has_gradient:
+        if not self._clipped:
             raise no_guarantee("a step without a clipped batch", "call step() once for each batch")
+        if not state.has_gradient:  # it went with a state that this site has since replaced
+            state.add_gradients({})
+        self._clipped = False
         with self._world.together() if self._world.site else ExitStack():
             if self._keeps_account:
                 self._allowed = (self._allowed or self._room() or self._refuse()) - 1

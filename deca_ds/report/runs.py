@@ -76,6 +76,7 @@ class Summary(BaseModel):
     held_out: list[tuple[Whole, Figure]] = []
     samples: list[dict[Literal["prompt", "wanted", "before", "after"], str]] = []
     weights: str | None = None
+    privacy: dict[str, Any] | None = None
     job: str | None = None
     site: str | None = None
     #: In the order that `links` counts the sites in.

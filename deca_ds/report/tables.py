@@ -58,6 +58,7 @@ def results(runs: Sequence[Run]) -> Table:
         ],
         "saved step": finished(lambda s: _NONE if s.saved_step in (None, s.steps) else f"{s.saved_step:,}"),
         **{title: change(score) for score, title in _SCORES.items()},
+        "epsilon": finished(lambda s: str(s.privacy.get("epsilon")) if s.privacy else _NONE),
         "training time": [f"{run.clock[-1]:,.1f} s" for run in runs],
         "tokens/s": finished(lambda summary: _number(summary.tokens_per_second, "{:,.0f}")),
         "peak memory": finished(lambda s: decimal(s.peak_memory_bytes) if s.peak_memory_bytes else _NONE),

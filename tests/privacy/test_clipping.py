@@ -126,7 +126,7 @@ def test_only_what_was_clipped_is_summed():
     model(**flat(EXAMPLES)).loss.backward()
     optimizer.accumulate()
     assert torch.equal(optimizer._visits.state.gradient, expected)
-    optimizer.zero_grad()
+    optimizer.step()
     model(**flat(EXAMPLES)).loss.backward()
     with pytest.raises(ConfigError, match="without a clipped batch"):
         optimizer.step()

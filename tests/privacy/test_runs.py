@@ -253,3 +253,27 @@ def test_trainer_draws_clips_and_resumes(tmp_path, stage, ranks, kind):
     assert tiny.same(weights, tiny.saved(tmp_path / "whole/client-1")) and not tiny.unchanged(weights)
     assert all(torch.isfinite(values).all() for values in weights.values())
     assert 2.5 < json.loads((tmp_path / "whole/deca_privacy.json").read_text())["epsilon"] <= 4
+
+
+def private_sft(folder, model):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    deca_ds.init_distributed(1)
+    rows = Dataset.from_dict({"text": [" ".join(FILLERS[: 1 + at % 6]) for at in range(40)]})
+
+    def trainer(**changes):
+        options = {"max_steps": 4, "bf16": False, "save_strategy": "no", "disable_tqdm": True} | changes
+        config = tiny.config(2, epsilon=8, lr="auto") | AUTO
+        return SFTTrainer(str(model), SFTConfig(str(folder), deepspeed=config, **options), train_dataset=rows)
+
+    (whole := trainer()).train()
+    whole.save_model()
+    with pytest.raises(ConfigError, match="packed rows"):
+        trainer(packing=True, packing_strategy="wrapped", max_length=8).train()
+    return whole._deca_private._mixed
+
+
+def test_trl_s_trainer_takes_several_rows_in_a_pass(tmp_path, model):
+    assert run_ranks(1, private_sft, tmp_path, model) == [True]
+    assert json.loads((tmp_path / "deca_privacy.json").read_text())["epsilon"] <= 8

@@ -92,20 +92,20 @@ def test_a_sum_that_travels_during_the_next_pass_gives_the_same_model(monkeypatc
     monkeypatch.setattr(
         deca_ds.DECA, "settle", lambda self: pending.append(bool(self._pending)) or real(self)
     )
-    found = deca_ds.simulate(build(num_hidden_layers=4), 3, trained)
+    found = deca_ds.simulate(build(num_hidden_layers=5), 3, trained)
     assert any(pending)
     step = deca_ds.DECA.step
     monkeypatch.setattr(deca_ds.DECA, "step", lambda self: (step(self), real(self)))
-    expected = deca_ds.simulate(build(num_hidden_layers=4), 3, trained)
+    expected = deca_ds.simulate(build(num_hidden_layers=5), 3, trained)
     assert distance(found[0], expected[0]) == distance(found[0], found[2]) == 0
     assert all(
-        (found[0][name] != start).any() for name, start in build(num_hidden_layers=4).state_dict().items()
+        (found[0][name] != start).any() for name, start in build(num_hidden_layers=5).state_dict().items()
     )
 
 
 def unlike_clients():
     world = toys.start(3, [1, 2, 2])
-    model = build(num_hidden_layers=4)
+    model = build(num_hidden_layers=5)
     deca_ds.fast_step(model)
     settings = {"preset": "wan", "total_steps": 9, "inner_steps": 3}
     if world.client == 1:
