@@ -35,7 +35,9 @@ def settings(folder, **changes):
 def test_a_job_names_its_terms_and_no_path_or_example(made):
     folder, text = made
     job, content = read_job(folder / "job.json"), (folder / "job.json").read_text()
-    assert job.settings == {"model": "base", "max_steps": 20, "lr": 0.01} and job.deadline == 3
+    assert (
+        job.settings == {"model": "base", "max_steps": 20, "lr": 0.01, "epsilon": "off"} and job.deadline == 3
+    )
     assert job.meaning["data"]["labels"] == sorted(TOPICS) and len(job.links) == 3
     assert all(word in text for word in (job.hash, job.weights, "'{text}\\nLabel:'", "sea life", "dials out"))
     assert str(folder) not in content and "whale" not in content

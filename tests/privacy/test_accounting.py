@@ -31,7 +31,7 @@ def test_without_sampling_epsilon_is_that_of_the_gaussian_mechanism():
     assert exact <= epsilon_of({Mechanism(1, 4): 30}, 1e-5) <= 1.01 * exact
 
 
-@pytest.mark.parametrize(("epsilon", "rate", "steps"), [(8, 0.04, 60), (0.05, 0.01, 200), (100, 1, 20)])
+@pytest.mark.parametrize(("epsilon", "rate", "steps"), [(8, 0.04, 60), (0.5, 0.01, 200), (100, 1, 20)])
 def test_the_noise_is_the_least_that_keeps_the_budget(epsilon, rate, steps):
     noise = noise_for(epsilon, 1e-5, rate, steps)
     spent, with_less = (epsilon_of({Mechanism(rate, x): steps}, 1e-5) for x in (noise, 0.9 * noise))

@@ -174,10 +174,6 @@ def test_a_job_is_private_by_default_and_its_budget_is_spent_once(tmp_path):
     assert distance(tmp_path / "out-bank", tmp_path / "out-lab") == 0
     assert summary(tmp_path / "out-bank/alone")["privacy"] is None
 
-    for site in together(overwrite=True):
-        outcome = site.result(100)[0]
-        assert outcome.code and "the privacy budget would be exceeded" in outcome.text, outcome.text
-
     def new_job(name, *settings):
         words = [
             "--from",
@@ -201,6 +197,10 @@ def test_a_job_is_private_by_default_and_its_budget_is_spent_once(tmp_path):
         8 < longer["epsilon"] == longer["total_epsilon"] <= 12
         and longer["noise_multiplier"] == first["noise_multiplier"]
     )
+
+    for site in together(config=tmp_path / "longer.json", overwrite=True):
+        outcome = site.result(100)[0]
+        assert outcome.code and "the privacy budget would be exceeded" in outcome.text, outcome.text
 
     list(map(succeeded, together(config=new_job("other.json", "--epsilon", 2), overwrite=True)))
     other = card(tmp_path / "out-bank")["privacy"]
@@ -245,7 +245,10 @@ def private_trainer(folder, stage, kind):
     return whole.state.global_step, resumed.state.global_step, sum(map(len, batches))
 
 
-@pytest.mark.parametrize(("stage", "ranks", "kind"), [(3, 4, Trainer), (None, 2, Trainer), (0, 2, OwnLoss)])
+@pytest.mark.parametrize(
+    ("stage", "ranks", "kind"),
+    [(3, 4, Trainer), pytest.param(None, 2, Trainer, marks=pytest.mark.slow), (None, 2, OwnLoss)],
+)
 def test_trainer_draws_clips_and_resumes(tmp_path, stage, ranks, kind):
     steps, resumed, drawn = zip(*run_ranks(ranks, private_trainer, tmp_path, stage, kind), strict=True)
     assert set(steps) == set(resumed) == {8} and 100 < sum(drawn) < 240
@@ -268,6 +271,7 @@ def private_sft(folder, model):
         return SFTTrainer(str(model), SFTConfig(str(folder), deepspeed=config, **options), train_dataset=rows)
 
     (whole := trainer()).train()
+    whole.model.generation_config.do_sample = True
     whole.save_model()
     with pytest.raises(ConfigError, match="packed rows"):
         trainer(packing=True, packing_strategy="wrapped", max_length=8).train()

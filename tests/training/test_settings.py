@@ -36,7 +36,7 @@ def test_flags_take_lists_switches_and_json():
     )
     assert (config.run.clients, config.run.sizes, config.run.freeze_embeddings) == (3, [2, 1, 4], True)
     assert (config.optimizer.betas, config.optimizer.blocks) == ((0.8, 0.9), [["x"], ["y"]])
-    assert (config.optimizer.compression, config.optimizer.fit_schedule) == ("int2", False)
+    assert (config.optimizer.gradient_rank, config.optimizer.fit_schedule) == (4, False)
     assert config.data.label_names == ["no", "yes"]
 
 
