@@ -160,19 +160,26 @@ def test_settings_without_a_guarantee_are_refused(tmp_path, model):
     assert not plain.code and "began without differential privacy" in turned.text
 
 
-def test_a_job_is_private_by_default_and_its_budget_is_spent_once(tmp_path):
+@pytest.mark.parametrize("further_jobs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_job_is_private_by_default_and_its_budget_is_spent_once(tmp_path, further_jobs):
     described = make_job(tmp_path, NAMES, "--max-steps", 6, epsilon=None)
     assert "Privacy  epsilon 8.0 for each 'row'" in described and "Public   the names of" in described
 
     def together(**changes):
         runs = [part(tmp_path, name, save_every=3, **changes) for name in NAMES]
-        return [start(run, ranks=1 + (name == "lab")) for name, run in zip(NAMES, runs, strict=True)]
+        return [start(run, ranks=1 + (further_jobs and name == "lab")) for name, run in zip(NAMES, runs, strict=True)]
 
     text, *_ = map(succeeded, together(compare_alone=True))
     first = summary(tmp_path / "out-bank")["privacy"]
     assert "Privacy  epsilon 8 and delta" in text and first["epsilon"] == first["total_epsilon"] <= 8
     assert distance(tmp_path / "out-bank", tmp_path / "out-lab") == 0
     assert summary(tmp_path / "out-bank/alone")["privacy"] is None
+
+    if not further_jobs:
+        for site in together(overwrite=True):
+            outcome = site.result(100)[0]
+            assert outcome.code and "the privacy budget would be exceeded" in outcome.text, outcome.text
+        return
 
     def new_job(name, *settings):
         words = [
@@ -197,10 +204,6 @@ def test_a_job_is_private_by_default_and_its_budget_is_spent_once(tmp_path):
         8 < longer["epsilon"] == longer["total_epsilon"] <= 12
         and longer["noise_multiplier"] == first["noise_multiplier"]
     )
-
-    for site in together(config=tmp_path / "longer.json", overwrite=True):
-        outcome = site.result(100)[0]
-        assert outcome.code and "the privacy budget would be exceeded" in outcome.text, outcome.text
 
     list(map(succeeded, together(config=new_job("other.json", "--epsilon", 2), overwrite=True)))
     other = card(tmp_path / "out-bank")["privacy"]

@@ -163,7 +163,7 @@ def test_what_has_no_guarantee_is_refused_before_anything_is_sent(tmp_path, sett
     assert in_threads(refused, range(2)) == [0, 0]
 
 
-@pytest.mark.parametrize("preset", ["default", "wan"])
+@pytest.mark.parametrize("preset", ["default", pytest.param("wan", marks=pytest.mark.slow)])
 def test_private_sites_end_on_one_model_after_faults_and_pay_for_failed_steps(tmp_path, preset):
     faults = [Fault("kill", 1, 14, 1.0), Fault("cut", 2, 40, 1.0, (2,))]
     story = Story(tmp_path, nx.complete_graph(4), faults, epsilon=8, preset=preset, pause=0.05)
