@@ -55,7 +55,7 @@ def trained(inputs, tmp_path_factory):
     train(
         1,
         common | {"output": folder / "demo", "clients": 3, "dirichlet": 0.5},
-        common | {"output": folder / "wan", "preset": "wan", "data": own, "eval_data": own},
+        common | {"output": folder / "wan", "compression": "int4", "data": own, "eval_data": own},
         common | {"output": folder / "alone", "clients": 1, "max_steps": 1},
     )
     return folder
@@ -77,7 +77,7 @@ def test_the_manuals_pages_show_the_runs_and_need_nothing_else(runs):
     assert f"{scores['label_counts'][0]['food'] / scores['examples'][0]:.0%}" in one.within("td")
 
     assert both.within("h3").count("Distance between clients") == 1  # only where clients gossip
-    assert "preset" in both.within("th") and "batch_size" not in both.within("th")
+    assert "compression" in both.within("th") and "batch_size" not in both.within("th")
     assert f"{summary(runs / 'wan')['eval_clients'][1]['loss']:.3f}" in both.within("td")
     assert not {"script", "link", "img", "iframe"} & set(both.tags)
     assert all(value.startswith("#") for name, value in both.attributes if name.endswith(("href", "src")))

@@ -134,7 +134,7 @@ def test_clients_that_shard_differently_keep_the_same_bits_without_an_average():
 
 
 @pytest.mark.parametrize(
-    "fault", [Fault("kill", 1, 20, 1.0), Fault("cut", 2, 30, 3.0, (2,))], ids=["kill", "cut"]
+    "fault", [Fault("kill", 1, 20, 1.0), Fault("cut", 2, 8, 2.0, (2,))], ids=["kill", "cut"]
 )
 def test_sites_keep_one_model_through_a_fault_and_lend_nothing_unsent(tmp_path, monkeypatch, fault):
     asked, post = set(), SiteTransport.post
