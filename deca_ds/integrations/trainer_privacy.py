@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +49,7 @@ class PrivateSteps:
         self._trainer, self._world, self._rows = trainer, world, trainer.train_dataset
         with world.together():
             _refuse_what_mixes_rows(trainer)
-        counts = world.survey("their numbers of rows", len(self._rows))
-        with world.together():
-            self._terms = Terms.fit(config, sum(counts))
+        self._config = config
         self._collate = trainer.data_collator
         if hasattr(self._rows, "column_names"):
             self._rows = trainer._remove_unused_columns(self._rows, description="training")
@@ -61,10 +59,20 @@ class PrivateSteps:
         self._mixed = False
         self.spent: Callable[..., dict[str, Any] | None] = lambda **_: None
 
+    @cached_property
+    def _terms(self) -> Terms:
+        counts = self._world.survey("their numbers of rows", len(self._rows))
+        with self._world.together():
+            return Terms.fit(self._config, sum(counts))
+
     def loader(self) -> DataLoader[Any]:
         """Holds no data. It makes an epoch of the steps that draw each row once in the mean."""
-        length = max(1, round(1 / self._terms.rate)) * self._trainer.args.gradient_accumulation_steps
-        return DataLoader(_Empty(length), batch_size=None)
+        args = self._trainer.args
+        # Sites must compare their settings first, or one that is not private would leave the others waiting.
+        steps = (
+            args.max_steps if self._world.site and args.max_steps > 0 else max(1, round(1 / self._terms.rate))
+        )
+        return DataLoader(_Empty(steps * args.gradient_accumulation_steps), batch_size=None)
 
     def step(self, model: Any) -> Tensor:
         """In place of `training_step`. The whole batch is computed at the last call of a step."""

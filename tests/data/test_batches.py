@@ -71,7 +71,7 @@ def test_a_clients_batch_is_the_same_for_any_number_of_ranks(
     examples, size, shards, accumulation, step, seed
 ):
     examples = examples.select(slice(11))
-    (whole,), *counts = Batches(examples, size * shards * accumulation, seed=seed).at(step)
+    (whole,), *counts = Batches(examples, size * shards * accumulation, seed=seed).at(step)[:3]
     steps = [Batches(examples, size, shard, shards, accumulation, seed).at(step) for shard in range(shards)]
     parts = [unflattened(batch) for taken in steps for batch in taken.micro_batches]
     assert [len(part) for part in parts] == [size] * (shards * accumulation)

@@ -4,11 +4,13 @@ import csv
 import json
 import random
 
+import networkx as nx
 import pytest
 import torch
 from transformers import AutoTokenizer, Trainer
 
 import deca_ds
+from benchmarks.loopback_sites import write_sites
 from deca_ds.data import DataConfig, Source
 from deca_ds.data.partition import hold_out_apart
 from deca_ds.errors import CheckpointError, ConfigError, DataError
@@ -19,6 +21,7 @@ from tests.dropin.test_trainer import AUTO, make_trainer
 from tests.planning.plans import plan
 from tests.ranks import run_ranks
 from tests.sites.test_processes import start
+from tests.threads import in_threads
 from tests.training.runs import (
     FILLERS,
     attempt,
@@ -167,7 +170,10 @@ def test_a_job_is_private_by_default_and_its_budget_is_spent_once(tmp_path, furt
 
     def together(**changes):
         runs = [part(tmp_path, name, save_every=3, **changes) for name in NAMES]
-        return [start(run, ranks=1 + (further_jobs and name == "lab")) for name, run in zip(NAMES, runs, strict=True)]
+        return [
+            start(run, ranks=1 + (further_jobs and name == "lab"))
+            for name, run in zip(NAMES, runs, strict=True)
+        ]
 
     text, *_ = map(succeeded, together(compare_alone=True))
     first = summary(tmp_path / "out-bank")["privacy"]
@@ -284,3 +290,18 @@ def private_sft(folder, model):
 def test_trl_s_trainer_takes_several_rows_in_a_pass(tmp_path, model):
     assert run_ranks(1, private_sft, tmp_path, model) == [True]
     assert json.loads((tmp_path / "deca_privacy.json").read_text())["epsilon"] <= 8
+
+
+def site_trainer(file, folder):
+    world = deca_ds.init_distributed(site=file, timeout=60)
+    trainer = make_trainer(folder, tiny.make_data(20, world.client), max_steps=3)
+    trainer.train()
+    trainer.save_model()
+
+
+def test_trainer_is_private_by_default_between_sites(tmp_path):
+    files = write_sites(tmp_path, nx.path_graph(2))
+    in_threads(lambda site: run_ranks(1, site_trainer, files[site], tmp_path / f"out-{site}"), range(2))
+    assert tiny.same(tiny.saved(tmp_path / "out-0"), tiny.saved(tmp_path / "out-1"))
+    assert json.loads((tmp_path / "out-0/deca_privacy.json").read_text())["budget"] == 8
+    assert len((files[0].parent / "ledger.jsonl").read_bytes().splitlines()) == 3

@@ -37,10 +37,10 @@ def _own_script(kind, file, folder):
         tiny.make_data(8 + 8 * world.client, world.client),
         _outside_ports(),
     )
-    settings = {"lr": 1e-2, "layers_per_block": 1, "total_steps": 14, "inner_steps": 3}
+    settings = {"lr": 1e-2, "layers_per_block": 1, "total_steps": 14, "inner_steps": 3, "epsilon": "off"}
     if kind == "trainer":
         options = {"max_steps": 14, "learning_rate": 1e-2, "per_device_train_batch_size": 2, "save_steps": 4}
-        config = tiny.config(3, inner_steps=3) | {"gradient_clipping": "auto"}
+        config = tiny.config(3, inner_steps=3, epsilon="off") | {"gradient_clipping": "auto"}
         arguments = TrainingArguments(
             str(folder), deepspeed=config, report_to=[], dataloader_pin_memory=False, **options
         )
@@ -112,6 +112,7 @@ def site_runs(folder, graph, wires=None):
     files, labels = write_sites(folder, graph, dial_only=[1], deadline=DEADLINE, wires=wires), list(TOPICS)
     common = {"model": write_model(folder / "model"), "max_steps": STEPS, "inner_steps": 5, "lr": 0.01}
     common |= {"eval_data": write_topics(folder / "test.csv", 60, 9), "layers_per_block": 1, "save_every": 4}
+    common["epsilon"] = "off"
     return [
         common
         | {"site": file, "output": folder / f"out-{site}", "timeout": 120}
