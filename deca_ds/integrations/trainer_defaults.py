@@ -41,6 +41,12 @@ def choose_defaults(
     return {name: value for name, value in ours.items() if _applies(args, name)}
 
 
+def stated_config(given: dict[str, Any]) -> DecaConfig:
+    """Of the settings that the script gave DECA, those that Trainer has yet to fill in are left out."""
+    stated = {name: value for name, value in given.items() if name != "rule" and "auto" not in str(value)}
+    return DecaConfig.parse(stated)
+
+
 def apply_defaults(defaults: dict[str, Any], args: Any, deepspeed: dict[str, Any]) -> None:
     """Also where they have already filled an "auto" of DeepSpeed's config."""
 
@@ -86,7 +92,7 @@ def _has_adapters(model: Any, given: dict[str, Any]) -> bool:
         return bool(deca.config.rank)
     if "rule" in given:
         return False
-    rank = DecaConfig.parse({name: value for name, value in given.items() if "auto" not in str(value)}).rank
+    rank = stated_config(given).rank
     trained = {
         name: tuple(getattr(p, "ds_shape", p.shape))
         for name, p in model.named_parameters()

@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from deca_ds.config import DecaConfig, no_guarantee
 from deca_ds.fast import fast_step
-from deca_ds.integrations.trainer_defaults import began_without_privacy
+from deca_ds.integrations.trainer_defaults import began_without_privacy, stated_config
 from deca_ds.model_status import status_of
 from deca_ds.privacy.sampling import Sampler
 from deca_ds.privacy.terms import Terms
@@ -34,7 +34,7 @@ _KNOWN = (
 
 def settings_if_private(given: dict[str, Any], world: World, checkpoint: Path | None) -> DecaConfig | None:
     """`given` are the settings that the script gave DECA."""
-    config = DecaConfig.parse({k: v for k, v in given.items() if k != "rule" and "auto" not in str(v)})
+    config = stated_config(given)
     if checkpoint and config.epsilon is None and began_without_privacy(checkpoint):
         return None
     config.check_privacy(bool(world.site))

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -102,9 +102,9 @@ class Privacy:
         if mixed and not book.laid_out:
             raise no_guarantee("a batch that takes the plain step", "set the batch size to 1")
         factors = {f"{name}:{side}": getattr(each, side) for side in "ab" for name, each in adapters.items()}
-        leaves = {name: shards.computing(name) for name in state.flat.block.names} | factors
+        leaves = {} if mixed else {name: shards.computing(name) for name in state.flat.block.names} | factors
         with ExitStack() as hooks:
-            for name, leaf in () if mixed else leaves.items():
+            for name, leaf in leaves.items():
                 if leaf is not None and leaf.requires_grad:
                     hooks.enter_context(leaf.register_hook(partial(_note_whole, book, name)))
             backward(loss)
@@ -165,7 +165,7 @@ class Privacy:
         if not state.has_gradient:  # it went with a state that this site has since replaced
             state.add_gradients({})
         self._clipped = False
-        with self._world.together() if self._world.site else ExitStack():
+        with self._world.together() if self._world.site else nullcontext():
             if self._keeps_account:
                 self._allowed = (self._allowed or self._room() or self._refuse()) - 1
                 if self._ledger:
@@ -193,9 +193,10 @@ class Privacy:
         if not (self.on and self.terms):
             return None
         delta, mechanism = self.terms.delta, self.mechanism
-        own = min(epsilon_of(self._steps_spent(), delta, tight=tight), self._budget)
-        others = self._ledger and self._ledger.steps() != self._steps_spent()
-        total = epsilon_of(self._ledger.steps(), delta, tight=tight) if self._ledger and others else own
+        steps = self._steps_spent()
+        all_steps = self._ledger.steps() if self._ledger else steps
+        own = min(epsilon_of(steps, delta, tight=tight), self._budget)
+        total = own if all_steps == steps else epsilon_of(all_steps, delta, tight=tight)
         return {
             "epsilon": _rounded_up(own),
             "delta": delta,

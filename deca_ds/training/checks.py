@@ -22,10 +22,9 @@ def check_inputs(config: TrainConfig, clients: Iterable[int]) -> None:
         read_site(run.site, config.job)
     build_topology(run.topology, run.clients, run.seed)
     files = [of_client(paths, client) for client in clients for paths in (run.data, run.eval_data) if paths]
-    continued = continuing(config, began_with(run))
-    if not run.resume or began_with(
-        run
-    ):  # or else another host may hold the settings that the run began with
+    earlier = began_with(run)
+    continued = continuing(config, earlier)
+    if earlier or not run.resume:  # or else another host may hold the settings that the run began with
         continued.check_privacy()
     reading = continued.data
     for file in dict.fromkeys(files):

@@ -61,7 +61,7 @@ def announce_privacy(config: TrainConfig, optimizer: DECA) -> None:
     if config.epsilon:
         logger.info(optimizer.privacy.promise())
     if config.epsilon and config.run.site:
-        logger.info(f"Public   {'; '.join(config.job.public if config.job else PUBLIC)}")
+        logger.info(f"Public   {'; '.join(PUBLIC)}")
     elif config.run.site:
         chosen = "epsilon" in config.given
         logger.warning(f"Privacy  none: {'epsilon is off' if chosen else 'this run began without it'}")
